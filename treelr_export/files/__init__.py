@@ -1,0 +1,1 @@
+"""Model files and tables, from disk and to it."""

@@ -1,0 +1,1 @@
+"""A scorer as an ONNX graph."""

@@ -1,0 +1,1 @@
+"""Frozen array types, pure passes over them, and the NumPy evaluator that defines what they mean."""

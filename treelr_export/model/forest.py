@@ -1,0 +1,249 @@
+"""Trees as flat arrays, with one routing rule for every library.
+
+A split reads one feature and holds sorted float64 *cuts*:
+
+- a missing value goes right if `missing_right`;
+- any other value goes right if it exceeds an odd number of the cuts.
+
+One cut is the usual `x <= threshold` goes left. More cuts are a union of intervals, which covers category sets
+under any rule for turning a value into a code. Readers choose cuts that are exact for every float64 value.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets, ranges
+
+MAX_DEPTH = 10_000
+MAX_NODES = 30_000_000
+NO_INTERVAL = (np.inf, -np.inf)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column as the trees see it. NaN is missing, and so is any value in the closed interval `missing`."""
+
+    column: int
+    missing: tuple[float, float] = NO_INTERVAL
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """One tree as a reader finds it: node 0 is the root, the rest come in any order, and dead nodes may remain."""
+
+    left: Array  # int, (n_nodes,); negative at a leaf
+    right: Array  # int, (n_nodes,)
+    feature: Array  # int, (n_nodes,); an index into the forest's features
+    threshold: Array  # float64, (n_nodes,); the one cut of each split that is not in `sets`
+    missing_right: Array  # bool, (n_nodes,)
+    leaf_id: Array  # int, (n_nodes,); what the training library calls each leaf
+    values: Array  # float64, (n_nodes, width); what each leaf adds to the margins
+    first_output: int = 0  # the first of the `width` margins that this tree adds to
+    sets: Mapping[int, Floats] = field(default_factory=dict)  # node to its sorted cuts, for any other number of them
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Trees end to end, each in pre-order: a split's left child is the next node, and leaves run left to right.
+
+    Make one with `build_forest`, which checks the trees.
+    """
+
+    features: tuple[Feature, ...]
+    tree_start: Ints  # (n_trees + 1,); each tree's root, then n_nodes
+    right: Ints  # (n_nodes,); -1 at a leaf
+    feature: Ints  # (n_nodes,); 0 at a leaf
+    missing_right: Bools  # (n_nodes,)
+    cut_start: Ints  # (n_nodes + 1,); node i holds cuts[cut_start[i]:cut_start[i + 1]]; a split has at least one
+    cuts: Floats
+    leaf_id: Ints  # (n_leaves,)
+    values: Floats  # (n_leaves, width)
+    first_output: Ints  # (n_trees,)
+
+    def __post_init__(self) -> None:
+        assert self.values.ndim == 2 and len(self.values) == len(self.leaf_id) == self.n_leaves
+        assert len(self.first_output) == self.n_trees and len(self.cut_start) == self.n_nodes + 1
+
+    @property
+    def n_trees(self) -> int:
+        return len(self.tree_start) - 1
+
+    @property
+    def n_nodes(self) -> int:
+        return len(self.right)
+
+    @property
+    def n_leaves(self) -> int:
+        return (self.n_nodes + self.n_trees) // 2
+
+    @property
+    def width(self) -> int:
+        """How many margins each tree adds to."""
+        return int(self.values.shape[1])
+
+    @cached_property
+    def is_leaf(self) -> Bools:
+        return self.right < 0
+
+    @cached_property
+    def n_cuts(self) -> Ints:
+        return np.diff(self.cut_start)
+
+    @cached_property
+    def first_leaf(self) -> Ints:
+        """(n_nodes + 1,): the leftmost leaf under each node, as a row of `values`; then n_leaves."""
+        return offsets(self.is_leaf)
+
+    @cached_property
+    def leaf_start(self) -> Ints:
+        """(n_trees + 1,): each tree's first row of `values`; then n_leaves."""
+        return self.first_leaf[self.tree_start]
+
+    @cached_property
+    def tree_of_node(self) -> Ints:
+        return np.repeat(np.arange(self.n_trees), np.diff(self.tree_start))
+
+    @cached_property
+    def tree_of_leaf(self) -> Ints:
+        return self.tree_of_node[self.is_leaf]
+
+    @cached_property
+    def levels(self) -> list[Ints]:
+        """The splits at each depth, from the roots down."""
+        levels, nodes = [], self.tree_start[:-1]
+        while len(nodes := nodes[~self.is_leaf[nodes]]):
+            levels.append(nodes)
+            nodes = np.column_stack([nodes + 1, self.right[nodes]]).ravel()
+        return levels
+
+    @cached_property
+    def depth(self) -> Ints:
+        """(n_nodes,): how many splits lie above each node."""
+        depth = np.zeros(self.n_nodes, np.int64)
+        for level, splits in enumerate(self.levels):
+            depth[splits + 1] = depth[self.right[splits]] = level + 1
+        return depth
+
+    def cuts_of(self, node: int) -> Floats:
+        return self.cuts[self.cut_start[node] : self.cut_start[node + 1]]
+
+    def with_values(self, values: Floats, first_output: Ints | None = None) -> "Forest":
+        """The same routing with other leaf values, which start at margin 0 unless `first_output` says otherwise."""
+        first = np.zeros(self.n_trees, np.int64) if first_output is None else first_output
+        return replace(self, values=values, first_output=first)
+
+    def trees(self) -> list[Tree]:
+        """The inverse of `build_forest`, for passes that edit or combine trees."""
+        return [self._tree(t) for t in range(self.n_trees)]
+
+    def _tree(self, index: int) -> Tree:
+        start, stop = self.tree_start[index : index + 2]
+        nodes = np.arange(start, stop)
+        is_leaf, leaf = self.is_leaf[nodes], self.first_leaf[nodes]
+        threshold = np.zeros(len(nodes))
+        threshold[~is_leaf] = self.cuts[self.cut_start[nodes[~is_leaf]]]
+        return Tree(
+            left=np.where(is_leaf, -1, nodes - start + 1),
+            right=np.where(is_leaf, -1, self.right[nodes] - start),
+            feature=self.feature[nodes],
+            threshold=threshold,
+            missing_right=self.missing_right[nodes],
+            leaf_id=self.leaf_id[leaf],
+            values=self.values[leaf],
+            first_output=int(self.first_output[index]),
+            sets={int(node - start): self.cuts_of(node) for node in nodes[self.n_cuts[nodes] > 1]},
+        )
+
+
+def build_forest(features: Sequence[Feature], trees: Sequence[Tree]) -> Forest:
+    """Check the trees, drop their dead nodes and lay them out in pre-order."""
+    if not trees:
+        raise TreeLRError("The model holds no trees. Fit it before exporting it.")
+    sizes = np.array([len(tree.left) for tree in trees])
+    check_size(int(sizes.sum()))
+    for index, tree in enumerate(trees):
+        arrays = tree.right, tree.feature, tree.threshold, tree.missing_right, tree.leaf_id, tree.values
+        if not sizes[index] or any(len(array) != sizes[index] for array in arrays):
+            raise _damaged(f"the arrays of tree {index} are empty or differ in length")
+    start = offsets(sizes)
+
+    def joined(name: str, dtype: type) -> Array:
+        return np.concatenate([getattr(tree, name) for tree in trees]).astype(dtype)
+
+    left, right, feature = (joined(name, np.int64) for name in ("left", "right", "feature"))
+    order, tree_start, new_right = _pre_order(left, right, start)
+    is_split = new_right >= 0
+    feature = np.where(is_split, feature[order], 0)
+    if np.any(is_split & ((feature < 0) | (feature >= len(features)))):
+        raise _damaged(f"a split reads a feature outside the model's {len(features)}")
+
+    sets = {int(start[t]) + node: cuts for t, tree in enumerate(trees) for node, cuts in tree.sets.items()}
+    pool = np.concatenate([joined("threshold", np.float64), *(c if len(c) else [np.inf] for c in sets.values())])
+    counts, firsts = np.ones(len(left), np.int64), np.arange(len(left))
+    counts[list(sets)] = [max(len(cuts), 1) for cuts in sets.values()]
+    firsts[list(sets)] = len(left) + offsets(counts[list(sets)])[:-1]
+    counts = counts[order] * is_split
+    cuts = pool[ranges(firsts[order], counts)]
+    values = joined("values", np.float64)[order[~is_split]]
+    if np.isnan(cuts).any() or not np.isfinite(values).all():
+        raise _damaged("a threshold or a leaf value is not a number")
+    return Forest(
+        features=tuple(features),
+        tree_start=tree_start,
+        right=new_right,
+        feature=feature,
+        missing_right=joined("missing_right", np.bool_)[order] & is_split,
+        cut_start=offsets(counts),
+        cuts=cuts + 0.0,  # -0.0 becomes 0.0
+        leaf_id=joined("leaf_id", np.int64)[order[~is_split]],
+        values=values,
+        first_output=np.array([tree.first_output for tree in trees], np.int64),
+    )
+
+
+def check_size(n_nodes: int) -> None:
+    """Refuse a forest that no ONNX file can hold. Readers call it first where counting is cheaper than reading."""
+    if n_nodes > MAX_NODES:
+        raise TreeLRError(
+            f"The model has {n_nodes:,} nodes, but an ONNX file is limited to 2 GB, which holds at most "
+            f"{MAX_NODES:,}. Train fewer or shallower trees."
+        )
+
+
+def _pre_order(left: Ints, right: Ints, start: Ints) -> tuple[Ints, Ints, Ints]:
+    """The live nodes in pre-order, then each tree's start and each node's right child in that order."""
+    first, size = np.repeat(start[:-1], np.diff(start)), np.repeat(np.diff(start), np.diff(start))
+    seen, levels, nodes = np.zeros(len(left), np.bool_), [], start[:-1]
+    seen[nodes] = True
+    while len(splits := nodes[left[nodes] >= 0]):
+        if len(levels) == MAX_DEPTH:
+            raise TreeLRError(f"A tree is deeper than the limit of {MAX_DEPTH:,} levels. Train with a maximum depth.")
+        children = np.stack([left[splits], right[splits]])
+        if np.any((children < 0) | (children >= size[splits])):
+            raise _damaged("a split points outside its tree")
+        children += first[splits]
+        nodes = children.ravel()
+        if seen[nodes].any() or len(np.unique(nodes)) < len(nodes):
+            raise _damaged("two splits point to the same node")
+        seen[nodes] = True
+        levels.append((splits, *children))
+    under = np.ones(len(left), np.int64)
+    for splits, lefts, rights in reversed(levels):
+        under[splits] += under[lefts] + under[rights]
+    tree_start = offsets(under[start[:-1]])
+    place, new_right = np.zeros(len(left), np.int64), np.full(tree_start[-1], -1, np.int64)
+    place[start[:-1]] = tree_start[:-1]
+    for splits, lefts, rights in levels:
+        place[lefts] = place[splits] + 1
+        new_right[place[splits]] = place[rights] = place[lefts] + under[lefts]
+    order = np.empty(tree_start[-1], np.int64)
+    order[place[seen]] = np.flatnonzero(seen)
+    return order, tree_start, new_right
+
+
+def _damaged(what: str) -> TreeLRError:
+    return TreeLRError(f"The model is damaged: {what}. Save it again from the program that trained it.")

@@ -1,0 +1,51 @@
+"""What turns margins into probabilities or predictions: a short chain of steps, each on a (n_rows, n) matrix."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from treelr_export.model.arrays import Floats
+
+Function: TypeAlias = Literal[
+    "sigmoid",  # of each value
+    "probit",  # the normal distribution function of each value
+    "exp",
+    "softplus",  # log(1 + exp(x))
+    "signed_square",  # x * abs(x)
+    "softmax",  # of each row
+    "normalize",  # each row over its sum; equal shares where that is 0
+    "complement",  # one column p becomes 1 - p and p
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """`x @ matrix + bias`."""
+
+    matrix: Floats  # (n_in, n_out)
+    bias: Floats  # (n_out,)
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolate:
+    """Column k through `numpy.interp(x, xs[k], ys[k])`: straight between the points and level beyond them."""
+
+    xs: tuple[Floats, ...]  # each strictly increasing
+    ys: tuple[Floats, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Branches:
+    """Each link on its own run of the columns, with the results side by side."""
+
+    widths: tuple[int, ...]
+    links: tuple["Link", ...]
+
+
+Step: TypeAlias = Function | Affine | Interpolate | Branches
+Link: TypeAlias = tuple[Step, ...]
+
+IDENTITY: Link = ()
+LOGISTIC: Link = ("sigmoid", "complement")
+PROBIT: Link = ("probit", "complement")
+SOFTMAX: Link = ("softmax",)
+ONE_VS_REST: Link = ("sigmoid", "normalize")

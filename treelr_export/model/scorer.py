@@ -1,0 +1,57 @@
+"""A whole model after folding: `link(bias + leaf values + terms)`."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from treelr_export.model.arrays import Dtype, Floats
+from treelr_export.model.columns import Column
+from treelr_export.model.forest import NO_INTERVAL, Forest
+from treelr_export.model.link import Link
+
+ClassLabel: TypeAlias = int | float | bool | str
+
+
+@dataclass(frozen=True, eq=False)
+class NumberTerm:
+    """Adds `clip(x, *bounds) * weights` to the margins, or `if_missing` where x is NaN or within `missing`."""
+
+    column: int
+    weights: Floats  # (n_margins,)
+    if_missing: Floats  # (n_margins,); NaN where the source model takes no missing value, so the score is NaN too
+    missing: tuple[float, float] = NO_INTERVAL
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelTerm:
+    """Adds the weights of the label that a column holds exactly. Labels of a text column are its codes."""
+
+    column: int
+    labels: Floats  # (n_labels,), strictly increasing
+    weights: Floats  # (n_labels, n_margins)
+    if_unseen: Floats  # (n_margins,)
+    if_missing: Floats  # (n_margins,)
+
+
+Term: TypeAlias = NumberTerm | LabelTerm
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    columns: tuple[Column, ...]  # in the order that the source model takes them
+    forest: Forest
+    bias: Floats  # (n_margins,)
+    link: Link
+    classes: tuple[ClassLabel, ...] | None  # None for regression; otherwise the link gives a probability for each
+    dtype: Dtype  # the input type that the source model compares in
+    terms: tuple[Term, ...] = ()
+
+    def __post_init__(self) -> None:
+        assert self.forest.first_output.max() + self.forest.width <= self.n_margins
+        assert all(0 <= feature.column < len(self.columns) for feature in self.forest.features)
+
+    @property
+    def n_margins(self) -> int:
+        return len(self.bias)

@@ -1,0 +1,1 @@
+"""Estimators, heads, online learners and metrics."""
