@@ -1,0 +1,80 @@
+"""Fitted trees of each training library, read into one `Ensemble`. docs/routing.md has each library's rules.
+
+In every reading the margins are the library's raw scores (its `decision_function`, where it has one), and the link
+does the rest.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from treelr_export.errors import TreeLRError
+from treelr_export.readers.ensembles.checks import damaged
+from treelr_export.readers.source import Ensemble
+
+_KINDS = ("Classifier", "Regressor")
+_CLASSIC = ("DecisionTree", "ExtraTree", "RandomForest", "ExtraTrees", "GradientBoosting", "AdaBoost", "Bagging")
+
+# (library, class) to the module that reads it. Classes are matched by name, so that no library is imported to rule
+# it out, and exactly, since a subclass may predict something else.
+_READERS = {
+    **{("sklearn", family + kind): "sklearn_trees" for family in _CLASSIC for kind in _KINDS},
+    ("sklearn", "RandomTreesEmbedding"): "sklearn_trees",
+    **{("sklearn", "HistGradientBoosting" + kind): "sklearn_hist" for kind in _KINDS},
+    **{("xgboost", family + kind): "xgboost" for family in ("XGB", "XGBRF") for kind in _KINDS},
+    **{("xgboost", name): "xgboost" for name in ("Booster", "XGBModel", "XGBRanker")},
+    **{("lightgbm", "LGBM" + kind): "lightgbm" for kind in (*_KINDS, "Ranker", "Model")},
+    ("lightgbm", "Booster"): "lightgbm",
+    **{("catboost", "CatBoost" + kind): "catboost" for kind in (*_KINDS, "Ranker", "")},
+}
+
+
+def is_ensemble(obj: object) -> bool:
+    """Whether this is one of the libraries' own tree classes, fitted or not."""
+    return _reader(obj) is not None
+
+
+def read_ensemble(obj: Any, *, missing: float | None = None, sparse: bool | None = None) -> Ensemble:
+    """Read and check fitted trees. Nothing is predicted until their arrays are known to be sound.
+
+    Only XGBoost needs the options, because it saves neither: `missing` is the value that stood for a missing one
+    in training, and `sparse` says that the rows are sparse, so that zeros are missing. `missing` overrides `sparse`.
+    """
+    reader, name = _reader(obj), type(obj).__name__
+    if reader is None:
+        raise TreeLRError(f"{name} is not a supported tree model. Use scikit-learn, XGBoost, LightGBM or CatBoost.")
+    if reader != "xgboost" and missing is not None and not math.isnan(missing):
+        raise TreeLRError(f"--missing is for XGBoost, but {name} records what it takes for missing. Leave it out.")
+    options = {"missing": missing, "sparse": bool(sparse)} if reader == "xgboost" else {}
+    module = import_module(f"{__name__}.{reader}")
+    with _reading(name):
+        ensemble: Ensemble = module.read(obj, **options)
+    return ensemble
+
+
+def missing_is_unrecorded(obj: Any) -> bool:
+    """Whether these trees look fitted on sparse rows or with `missing=`, while the object does not say which."""
+    if _reader(obj) != "xgboost":
+        return False
+    from treelr_export.readers.ensembles.xgboost_signs import shows_signs
+
+    with _reading(type(obj).__name__):
+        return shows_signs(obj)
+
+
+def _reader(obj: object) -> str | None:
+    return _READERS.get((str(type(obj).__module__).partition(".")[0], type(obj).__qualname__))
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """A loaded object can hold anything in any attribute, and each library has exception types of its own."""
+    try:
+        yield
+    except (TreeLRError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise damaged(f"{name} cannot be read ({type(error).__name__}: {cause})") from error

@@ -1,0 +1,35 @@
+"""What the readers refuse, and how they describe what they accept."""
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.forest import Forest
+
+MAX_COLUMNS = 5_000_000
+
+
+def damaged(what: str) -> TreeLRError:
+    return TreeLRError(f"The model is damaged: {what}. Save it again from the program that trained it.")
+
+
+def require(sound: object, otherwise: str) -> None:
+    if not sound:
+        raise damaged(otherwise)
+
+
+def unfitted(model: object) -> TreeLRError:
+    return TreeLRError(f"The {type(model).__name__} is not fitted. Fit it, save it again and export that.")
+
+
+def check_columns(n_columns: int) -> int:
+    require(n_columns > 0, "it reads no columns")
+    if n_columns > MAX_COLUMNS:
+        raise TreeLRError(f"The model reads {n_columns:,} columns, but the limit is {MAX_COLUMNS:,}. Train on fewer.")
+    return n_columns
+
+
+def describe(model: object, forest: Forest, *notes: str) -> str:
+    """A line such as "XGBClassifier: 100 trees, depth 6"."""
+    name = type(model).__name__
+    if name == "Booster":
+        name = f"{type(model).__module__.partition('.')[0]}.Booster"
+    trees = f"{forest.n_trees:,} tree{'' if forest.n_trees == 1 else 's'}"
+    return ", ".join([f"{name}: {trees}", f"depth {len(forest.levels)}", *notes])

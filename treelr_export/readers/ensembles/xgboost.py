@@ -1,0 +1,204 @@
+"""XGBoost's Booster and its scikit-learn wrappers."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import xgboost
+from scipy.special import logit, softmax
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array, Bools, Floats, Ints
+from treelr_export.model.columns import Rows
+from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
+from treelr_export.model.link import IDENTITY, SOFTMAX, Link
+from treelr_export.model.scorer import ClassLabel, Scorer
+from treelr_export.readers.ensembles.checks import describe, require
+from treelr_export.readers.ensembles.cuts import (
+    SetSplit,
+    float32_at_most,
+    float32_below,
+    run_edges,
+    to_float32,
+    with_sets,
+)
+from treelr_export.readers.ensembles.inputs import Inputs, fits_float32
+from treelr_export.readers.ensembles.outputs import MULTI_LABEL, both_classes, by_row, class_labels, leaves_by_row
+from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
+from treelr_export.readers.source import Ensemble
+
+_LINKS: dict[str, Link] = {
+    **dict.fromkeys(("binary:logistic", "reg:logistic"), ("sigmoid",)),
+    **dict.fromkeys(("multi:softprob", "multi:softmax"), SOFTMAX),
+    **dict.fromkeys(("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft"), ("exp",)),
+    **dict.fromkeys(("reg:squarederror", "reg:squaredlogerror", "reg:pseudohubererror"), IDENTITY),
+    **dict.fromkeys(("reg:absoluteerror", "reg:quantileerror", "binary:logitraw"), IDENTITY),
+    **dict.fromkeys(("rank:pairwise", "rank:ndcg", "rank:map"), IDENTITY),
+}
+_CODE_LIMIT = 2**24  # XGBoost takes a larger code for an unknown one
+
+
+def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
+    saved = dump(model)
+    inputs, is_booster = saved.inputs, model is saved.booster
+    sparse = sparse and missing is None
+    missing = _missing(model, sparse) if missing is None else float(missing)
+    forest = _forest(saved, missing)
+    classes, link, needs_head = _outputs(model, saved)
+    as_sparse = sparse and not inputs.named and not inputs.categories  # a sparse matrix carries neither
+    stated = np.nan if as_sparse else missing
+    if not is_booster:
+        model = copy.copy(model)  # shares the booster
+        model.missing = stated
+
+    def native(rows: Rows) -> Any:
+        return scipy.sparse.csr_matrix(to_float32(rows.numbers)) if as_sparse else inputs.native(rows)
+
+    def matrix(X: Any) -> Any:
+        return xgboost.DMatrix(X, missing=stated, feature_names=model.feature_names, enable_categorical=True)
+
+    def apply(X: Any) -> Ints:
+        return leaves_by_row(model.predict(matrix(X), pred_leaf=True) if is_booster else model.apply(X), X)
+
+    def predict(X: Any) -> Array:
+        if not is_booster:
+            return by_row(model.predict(X) if classes is None else model.predict_proba(X), X)
+        if saved.objective == "multi:softmax":  # which predicts only the class
+            return by_row(softmax(by_row(model.predict(matrix(X), output_margin=True), X), axis=1), X)
+        scores = by_row(model.predict(matrix(X)), X)
+        return scores if classes is None else both_classes(scores)
+
+    def can_apply(rows: Rows) -> Bools:
+        return inputs.has_no_unseen(rows) & (fits_float32(rows) | np.isinf(missing))
+
+    notes = [f"{saved.n_unused:,} more left out by early stopping"] if saved.n_unused else []
+    if is_booster and model.attr("best_iteration") is not None:
+        notes.append("all rounds, as Booster.predict uses, not only those up to the best")
+    return Ensemble(
+        scorer=Scorer(inputs.columns, forest, _bias(saved), link, classes, "float32"),
+        native=native,
+        apply=apply,
+        predict=predict,
+        can_apply=can_apply,
+        can_predict=can_apply if is_booster else inputs.has_no_unseen,
+        found=describe(model, forest, *notes),
+        libraries={"xgboost": xgboost.__version__},
+        missing="NaN" if np.isnan(missing) else "NaN and 0, as in sparse rows" if sparse else f"NaN and {missing:.9g}",
+        named=inputs.named,
+        needs_head=needs_head,
+    )
+
+
+def recorded_missing(model: Any) -> float:
+    """Only a wrapper keeps `missing=`, and only in a pickle."""
+    value = getattr(model, "missing", None)
+    return np.nan if value is None else float(value)
+
+
+def _missing(model: Any, sparse: bool) -> float:
+    recorded = recorded_missing(model)
+    if sparse and recorded != 0 and not np.isnan(recorded):
+        raise TreeLRError(
+            f"The model has missing={recorded:g} and reads sparse rows, where zeros are missing too, but the graph "
+            f"takes one such value. If {recorded:g} never occurs, pass --missing 0; otherwise refit with NaN for it."
+        )
+    return 0.0 if sparse else recorded
+
+
+def _forest(saved: Dump, missing: float) -> Forest:
+    interval = NO_INTERVAL
+    if not np.isnan(missing):
+        value = to_float32(np.array([missing]))
+        low = -np.inf if value[0] == -np.inf else np.nextafter(float32_below(value)[0], np.inf)
+        interval = (float(low), float(float32_at_most(value)[0]))
+    columns = range(len(saved.inputs.names))
+    features = [Feature(column, NO_INTERVAL if column in saved.inputs.categories else interval) for column in columns]
+    width = max((int(tree["width"]) for tree in saved.trees), default=1)
+    trees = []
+    for arrays, output, weight in zip(saved.trees, saved.outputs, saved.weights, strict=True):
+        left = arrays["left_children"]
+        require(len(left) and left.min() >= -1, "a split points outside its tree")
+        require(arrays["width"] == width, "its trees differ in their number of outputs")
+        tree = Tree(
+            left=left,
+            right=arrays["right_children"],
+            feature=arrays["split_indices"],
+            threshold=float32_below(np.nan_to_num(arrays["split_conditions"], posinf=np.inf, neginf=-np.inf)),
+            missing_right=arrays["default_left"] == 0,
+            leaf_id=np.arange(len(left)),
+            values=_leaf_values(arrays) * weight,
+            first_output=output,
+        )
+        trees.append(with_sets(tree, _set_splits(arrays, saved.inputs, missing)))
+    return build_forest(features, trees)
+
+
+def _leaf_values(arrays: dict[str, Array]) -> Floats:
+    width = int(arrays["width"])
+    if width == 1:
+        return arrays["split_conditions"][:, None].astype(np.float64)
+    if "leaf_weights" not in arrays:
+        return arrays["base_weights"].reshape(-1, width).astype(np.float64)
+    row = np.where(arrays["left_children"] < 0, arrays["right_children"], 0)  # a vector leaf keeps its row there
+    require(row.min() >= 0, "a leaf has no values")
+    values: Floats = arrays["leaf_weights"].reshape(-1, width)[row].astype(np.float64)
+    return values
+
+
+def _set_splits(arrays: dict[str, Array], inputs: Inputs, missing: float) -> dict[int, SetSplit]:
+    is_split, on_set = arrays["left_children"] >= 0, arrays["split_type"] != 0
+    require(not np.isnan(arrays["split_conditions"][is_split & ~on_set]).any(), "a threshold is not a number")
+    if not on_set.any() and not inputs.categories:
+        return {}
+    labelled = np.isin(arrays["split_indices"], list(inputs.categories))
+    require(not np.any(is_split & labelled & ~on_set), "a categorical column has a numeric split")
+    splits = {}
+    places = (arrays[f"categories_{name}"].tolist() for name in ("nodes", "segments", "sizes"))
+    for node, start, size in zip(*places, strict=True):
+        require(0 <= start <= start + size <= len(arrays["categories"]), "a category set is cut short")
+        if not (is_split[node] and on_set[node]):
+            continue
+        members, missing_right = arrays["categories"][start : start + size], not arrays["default_left"][node]
+        if (labels := inputs.categories.get(arrays["split_indices"][node])) is None:
+            cuts = float32_below(run_edges(members[(members >= 0) & (members < _CODE_LIMIT)]))
+            splits[node] = SetSplit(cuts, False, missing_right)
+        else:  # `missing=` is compared with the code, not the label
+            codes = np.arange(len(labels))
+            splits[node] = labels.split(
+                np.where(codes == missing, missing_right, np.isin(codes, members)), missing_right
+            )
+    require(sorted(splits) == np.flatnonzero(is_split & on_set).tolist(), "a categorical split has no set")
+    return splits
+
+
+def _bias(saved: Dump) -> Floats:
+    link = _LINKS.get(saved.objective)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if link == ("sigmoid",):
+            bias = logit(saved.base_score)
+        else:
+            bias = np.log(saved.base_score) if link == ("exp",) else saved.base_score.copy()
+    require(np.isfinite(bias).all(), "its base score does not fit its objective")
+    return np.asarray(bias)
+
+
+def _outputs(model: Any, saved: Dump) -> tuple[tuple[ClassLabel, ...] | None, Link, str | None]:
+    """The classes, the link, and why the model's own scores cannot be exported if they cannot."""
+    link, objective = _LINKS.get(saved.objective), saved.objective
+    if link is None:
+        return None, IDENTITY, f"its objective {objective} is not supported"
+    if model is saved.booster:
+        is_classifier = link == SOFTMAX or (objective == "binary:logistic" and saved.n_margins == 1)
+        classes = tuple(range(max(saved.n_margins, 2))) if is_classifier else None
+    elif isinstance(model, xgboost.XGBClassifier):
+        classes = class_labels(model.classes_)
+        if link != SOFTMAX and saved.n_margins > 1:
+            return None, link, MULTI_LABEL
+        if len(classes) != max(saved.n_margins, 2):
+            return None, link, f"its objective {objective} does not fit its number of classes, {len(classes)}"
+    elif objective == "multi:softmax":
+        return None, link, "it is not a classifier, yet its objective multi:softmax predicts a class"
+    else:
+        classes = None
+    return classes, (*link, "complement") if classes and saved.n_margins == 1 else link, None

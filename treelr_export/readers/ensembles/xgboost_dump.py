@@ -1,0 +1,123 @@
+"""The JSON that XGBoost saves, as checked arrays."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array, Floats
+from treelr_export.model.forest import check_size
+from treelr_export.readers.ensembles.checks import check_columns, require, unfitted
+from treelr_export.readers.ensembles.cuts import to_float32
+from treelr_export.readers.ensembles.inputs import Categories, Inputs, column_names
+
+_INTEGERS = (
+    *("left_children", "right_children", "split_indices", "split_type", "default_left"),
+    *("categories", "categories_nodes", "categories_segments", "categories_sizes"),
+)
+_FLOATS = ("split_conditions", "base_weights", "leaf_weights")
+_UNSIGNED = {10: 8, 12: 16, 14: 32, 16: 64}  # type of label to its bits; XGBoost may write these as signed
+
+
+@dataclass(frozen=True, eq=False)
+class Dump:
+    booster: Any
+    trees: list[dict[str, Array]]  # those that the model predicts with, under the names in the JSON
+    outputs: list[int]  # the margin that each tree adds to
+    weights: list[float]  # DART's weight for each tree
+    n_margins: int
+    base_score: Floats  # (n_margins,), on the scale of predictions
+    objective: str
+    inputs: Inputs
+    n_unused: int  # trees past the best round
+
+
+def dump(model: Any) -> Dump:
+    is_booster = isinstance(model, xgboost.Booster)
+    if not is_booster and not model.__sklearn_is_fitted__():
+        raise unfitted(model)
+    booster = model if is_booster else model.get_booster()
+    try:
+        saved = booster.save_raw("json")
+    except xgboost.core.XGBoostError as error:  # a Booster that has seen no data cannot be saved
+        raise unfitted(model) from error
+    learner = json.loads(saved, object_hook=_as_arrays)["learner"]
+    boosting, sizes = learner["gradient_booster"], learner["learner_model_param"]
+    if boosting["name"] == "gblinear":
+        raise TreeLRError("XGBoost's gblinear booster has no trees. Refit with booster='gbtree'.")
+    held = boosting.get("gbtree", boosting)["model"]
+    trees, outputs, rounds = held["trees"], held["tree_info"], held["iteration_indptr"]
+    check_size(sum(len(tree["left_children"]) for tree in trees))
+    require(rounds == sorted(rounds) and rounds[0] == 0 and rounds[-1] == len(trees), "its rounds do not fit its trees")
+    n_used = len(trees)
+    if not is_booster and "best_iteration" in learner["attributes"]:  # a Booster predicts with every round
+        best = int(learner["attributes"]["best_iteration"])
+        require(0 <= best < len(rounds) - 1, "its best round is not one of its rounds")
+        n_used = rounds[best + 1]
+    n_margins = max(int(sizes["num_class"]), int(sizes["num_target"]), 1)
+    widths = [int(tree["width"]) for tree in trees]
+    require(not trees or n_margins <= sum(widths), "it has more outputs than trees")
+    for output, width in zip(outputs, widths, strict=True):
+        require(width in (1, n_margins) and 0 <= output <= n_margins - width, "a tree adds to an unknown output")
+    weights = boosting.get("weight_drop", [1.0] * len(trees))
+    require(len(weights) == len(trees), "its DART weights do not fit its trees")
+    base_score = to_float32(np.array(json.loads(sizes["base_score"]))).astype(np.float64)
+    return Dump(
+        booster=booster,
+        trees=trees[:n_used],
+        outputs=outputs[:n_used],
+        weights=weights[:n_used],
+        n_margins=n_margins,
+        base_score=np.broadcast_to(base_score, n_margins),
+        objective=learner["objective"]["name"],
+        inputs=_inputs(learner, held.get("cats", {}).get("enc", [])),
+        n_unused=len(trees) - n_used,
+    )
+
+
+def _as_arrays(found: dict[str, Any]) -> dict[str, Any]:
+    """Turn each tree into arrays as soon as it is parsed, since lists of numbers take ten times the memory."""
+    if "left_children" not in found:
+        return found
+    arrays = {name: np.array(found[name], np.int32) for name in _INTEGERS}
+    arrays |= {name: to_float32(found[name]) for name in _FLOATS if name in found}
+    return arrays | {"width": np.array(max(int(found["tree_param"]["size_leaf_vector"]), 1))}
+
+
+def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
+    recorded = learner["feature_names"] or None
+    names = column_names(recorded, check_columns(int(learner["learner_model_param"]["num_feature"])))
+    types = learner["feature_types"]
+    require(len(types) in (0, len(names)), "its column types do not fit its columns")
+    categorical = [column for column, kind in enumerate(types) if kind == "c"]
+    if categorical and recorded and not encodings:
+        raise TreeLRError(
+            f"The model does not record the labels of its categorical column {names[categorical[0]]!r}, as XGBoost "
+            "before 3.1 did not. Refit it on a data frame with XGBoost 3.1 or later. If the column really holds the "
+            "codes 0, 1, 2, ..., set the booster's feature_names to None and export that."
+        )
+    categories = {
+        column: Categories(names[column], _labels(names[column], encodings[column]), "float32")
+        for column in (categorical if encodings else [])
+    }
+    return Inputs(names, recorded is not None, categories)
+
+
+def _labels(name: str, encoding: dict[str, Any]) -> list[Any]:
+    values = encoding["values"]
+    if "offsets" not in encoding:
+        return (
+            [value % 2 ** _UNSIGNED[encoding["type"]] for value in values] if encoding["type"] in _UNSIGNED else values
+        )
+    if not all(0 <= byte < 128 for byte in values):
+        raise TreeLRError(
+            f"Column {name!r} has labels outside ASCII. XGBoost stores those cut short and confuses them itself, so "
+            "the model cannot be exported exactly. Replace the labels with ASCII or integers, and refit."
+        )
+    text, offsets = bytes(values).decode(), encoding["offsets"] or [0]
+    require(offsets == sorted(offsets) and offsets[0] == 0 and offsets[-1] == len(text), f"labels of {name!r} are cut")
+    return [text[start:stop] for start, stop in pairwise(offsets)]
