@@ -1,0 +1,71 @@
+"""The `treelr-export` command: one function a command, and one place where errors become exit codes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from cyclopts import App, CycloptsError, Parameter
+
+from treelr_export.errors import ParityError, TreeLRError
+
+from .render import note
+
+COMMANDS = ("verify", "inspect", "bench", "predict", "kernel", "train", "compare", "update", "join", "demo")
+DONE, PARITY_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
+
+
+def build_app() -> App:
+    app = App(
+        name="treelr-export",
+        usage="treelr-export MODEL... [OPTIONS]\n       treelr-export COMMAND [ARGUMENTS]",
+        version=lambda: version("treelr-export"),
+        default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    )
+    for place, name in enumerate(("export", *COMMANDS)):
+        if not find_spec(f".{name}", __package__):
+            continue
+        command = getattr(import_module(f".{name}", __package__), name)
+        if name == "export":
+            app.default(command)
+        else:
+            app.command(command, name=name, sort_key=place)
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line, and give its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the training libraries warn of edge rows, names and versions
+            parse = build_app().parse_args
+            command, bound, _ = parse(list(arguments) or ["--help"], print_error=False, exit_on_error=False)
+            command(*bound.args, **bound.kwargs)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        error.verbose = False
+        named = f" {arguments[0]}" if arguments[0] in COMMANDS else ""
+        note(f"Error: {error}\nSee `treelr-export{named} --help`.")
+        return BAD_INPUT
+    except TreeLRError as error:
+        note(f"Error: {error}")
+        return PARITY_FAILED if isinstance(error, ParityError) else BAD_INPUT
+    except MemoryError:
+        note("Error: This machine ran out of memory. Use a smaller model, fewer rows or a larger machine.")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    return DONE
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a label the terminal cannot show
+    status = run(sys.argv[1:])
+    if status == PIPE_CLOSED:  # Python flushes once more on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
