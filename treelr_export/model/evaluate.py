@@ -94,6 +94,8 @@ def _apply_step(step: Step, x: Floats) -> Floats:
         case "normalize":
             total = x.sum(axis=1, keepdims=True)
             x = np.where(total == 0, 1 / x.shape[1], x / total)
+        case "standardize":
+            x = x[:, :1] / np.sqrt(x[:, 1:])
         case "complement":
             x = np.hstack([1 - x, x])
         case Affine():

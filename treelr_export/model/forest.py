@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from treelr_export.errors import TreeLRError
-from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets, ranges
+from treelr_export.model.arrays import Array, Bools, Dtype, Floats, Ints, offsets, ranges, round_down
 
 MAX_DEPTH = 10_000
 MAX_NODES = 30_000_000
@@ -29,6 +29,12 @@ class Feature:
 
     column: int
     missing: tuple[float, float] = NO_INTERVAL
+
+    def missing_in(self, dtype: Dtype) -> Array:
+        """The ends of `missing` as `dtype`, holding the same values of that type."""
+        flip = np.array([-1, 1], dtype)
+        ends: Array = flip * round_down(flip * np.array(self.missing, np.float64), dtype)
+        return ends
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ Function: TypeAlias = Literal[
     "signed_square",  # x * abs(x)
     "softmax",  # of each row
     "normalize",  # each row over its sum; equal shares where that is 0
+    "standardize",  # two columns, a mean and a variance, become the one column mean / sqrt(variance)
     "complement",  # one column p becomes 1 - p and p
 ]
 

@@ -1,0 +1,150 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.forests import random_rows, random_scorer
+from treelr_export.engines import every_engine
+from treelr_export.graph.build import build_model
+from treelr_export.graph.signature import Signature
+from treelr_export.model import evaluate
+from treelr_export.model import link as links
+from treelr_export.model.columns import Column, decode, encode
+from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine, Branches, Interpolate
+from treelr_export.model.precision import widen
+from treelr_export.model.prune import prune
+from treelr_export.model.scorer import LabelTerm, NumberTerm
+from treelr_export.sessions import open_session
+
+
+def runners(proto):
+    signature, session = Signature.of(proto), open_session(proto, plugin=True, threads=2)
+    plugin = {"plugin": lambda rows: dict(zip(signature.outputs, session.run(None, signature.feed(rows)), strict=True))}
+    return every_engine(proto) | plugin
+
+
+def assert_graph_is_the_scorer(scorer, matrix, dtype, *, rtol=2e-6, atol=1e-9, **options):
+    proto = build_model(scorer, dtype=dtype, source={}, **options)
+    onnx.checker.check_model(proto, full_check=True)
+    rows = decode(scorer.columns, matrix.astype(float))
+    matrix = encode(scorer.columns, rows)
+    expected = evaluate.scores(scorer, matrix)
+    for name, run in runners(proto).items():
+        for count in (0, 1, len(rows)):
+            outputs = run(rows[:count])
+            scores = outputs["prediction" if scorer.classes is None else "probabilities"]
+            np.testing.assert_allclose(scores, expected[:count], rtol=rtol, atol=atol, err_msg=name)
+        if scorer.classes:
+            scored = ~np.isnan(scores[:, 0])
+            assert outputs["label"][scored].tolist() == [scorer.classes[k] for k in scores.argmax(axis=1)[scored]], name
+        if options.get("leaves"):
+            np.testing.assert_array_equal(
+                outputs["leaves"], scorer.forest.leaf_id[evaluate.leaves(scorer.forest, matrix)]
+            )
+        if options.get("margin"):
+            np.testing.assert_allclose(outputs["margin"], evaluate.margins(scorer, matrix), rtol=1e-6)
+    return proto
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "seed, shape",
+    list(
+        enumerate(
+            [
+                dict(n_trees=2, n_leaves=1),
+                dict(n_trees=200, n_leaves=12, link=LOGISTIC),
+                dict(n_trees=200, n_leaves=40, link=LOGISTIC),
+                dict(n_trees=100, sets=0.3, n_cuts=300),
+                dict(n_trees=100, sets=0.3, width=3, link=SOFTMAX),
+                dict(n_trees=200, n_runs=4, link=SOFTMAX),
+                dict(n_trees=2, n_leaves=2000, chain=True),
+            ]
+        )
+    ),
+)
+def test_every_engine_runs_the_file_as_the_evaluator_does(seed, shape, dtype):
+    scorer = random_scorer(seed, **shape)
+    assert_graph_is_the_scorer(scorer, random_rows(scorer, 2100, dtype), dtype)
+
+
+@pytest.mark.parametrize("options", [dict(plain=True), dict(leaves=True, margin=True), dict(leaves=True, plain=True)])
+def test_optional_outputs_and_plain_files(options):
+    scorer = replace(random_scorer(1, sets=0.2, link=LOGISTIC), classes=("no", "yés"))
+    proto = assert_graph_is_the_scorer(scorer, random_rows(scorer, 1500, "float32"), "float32", **options)
+    assert bool(proto.functions) != options.get("plain", False)
+
+
+CURVE = Interpolate((np.array([-1, 0, 0.25, 1]), np.array([0.5])), (np.array([0, 0, 0.5, 1]), np.array([0.3])))
+LINKS = [
+    (1, links.PROBIT),
+    (1, (Affine(np.array([[12.0]]), np.zeros(1)), "probit")),
+    (3, links.ONE_VS_REST),
+    (1, ("exp",)),
+    (1, ("softplus",)),
+    (1, ("signed_square",)),
+    (2, (CURVE, Affine(np.array([[1.0, 2], [0, 0]]), np.zeros(2)), "normalize")),
+    (3, (Branches((2, 1), (SOFTMAX, ("exp",))), Branches((1, 2), ((), ("standardize",))))),
+]
+
+
+@pytest.mark.parametrize("width, link", LINKS)
+def test_links_that_the_kernel_lacks_follow_it_in_the_graph(width, link):
+    scorer = replace(random_scorer(0, width=width), link=link)
+    assert_graph_is_the_scorer(scorer, random_rows(scorer, 300, "float32"), "float32", atol=1e-37)
+
+
+def with_text_and_terms(link):
+    rng, scorer = np.random.default_rng(0), random_scorer(0, link=link)
+    columns = list(scorer.columns)
+    columns[1], columns[4] = Column("site", ("a", "😀", "0")), Column("ad", ("x", "y"))
+    one, nan = np.ones(1), np.full(1, np.nan)
+    terms = (
+        LabelTerm(1, np.array([0.0, 2.0]), rng.normal(size=(2, 1)), 0.5 * one, -0.5 * one),
+        LabelTerm(6, np.array([1.0]), rng.normal(size=(1, 1)), 0 * one, one),
+        LabelTerm(7, np.array([-3, 0, 0.25, 2**40]), rng.normal(size=(4, 1)), 0.1 * one, 0.2 * one),
+        NumberTerm(0, 0.3 * one, 2 * one, missing=(0.0, 0.0), bounds=(-1.0, 1.0)),
+        NumberTerm(8, 0.7 * one, nan),
+    )
+    scorer = replace(
+        scorer, columns=(*columns, Column("user", ("u", "v")), Column("hour"), Column("price")), terms=terms
+    )
+    matrix = random_rows(scorer, 1500, "float32").astype(float)
+    for column in (1, 4, 6):
+        matrix[:, column] = rng.choice([-1, np.nan, 0, 1], len(matrix))
+    matrix[:, 7] = rng.choice([-3, -2.5, 0, 0.125, 0.25, 2**40, np.inf, np.nan, 2.0**100], len(matrix))
+    matrix[:, 8] = rng.choice([np.nan, *range(-3, 4)], len(matrix))
+    return scorer, matrix
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("link", [LOGISTIC, links.PROBIT])
+def test_text_columns_and_terms(link, dtype):
+    assert_graph_is_the_scorer(*with_text_and_terms(link), dtype)
+
+
+def test_a_widened_scorer_keeps_digits_that_float32_sums_lose():
+    scorer = random_scorer(0, n_trees=40)
+    noise = np.random.default_rng(0).normal(size=scorer.forest.values.shape)
+    values = noise + np.where(scorer.forest.tree_of_leaf % 2, 1e5, -1e5)[:, None]
+    scorer = replace(scorer, forest=scorer.forest.with_values(values))
+    rows = random_rows(scorer, 300, "float32")
+    np.testing.assert_allclose(evaluate.scores(widen(scorer), rows), evaluate.scores(scorer, rows), atol=1e-8)
+    assert_graph_is_the_scorer(widen(scorer), rows, "float32", atol=1e-6)
+
+
+def test_pruning_keeps_the_margins_and_drops_what_an_l1_head_zeroes():
+    scorer = random_scorer(1, sets=0.2)
+    kept = np.random.default_rng(0).random(scorer.forest.values.shape) < 0.05
+    scorer = replace(scorer, forest=scorer.forest.with_values(scorer.forest.values * kept + 1))
+    pruned, rows = prune(scorer), random_rows(scorer, 500, "float64")
+    np.testing.assert_array_equal(evaluate.margins(pruned, rows), evaluate.margins(scorer, rows))
+    assert pruned.forest.n_trees < scorer.forest.n_trees and pruned.forest.n_nodes < scorer.forest.n_nodes / 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_probe_tells_whether_the_plugin_runs(dtype):
+    proto = build_model(random_scorer(0), dtype=dtype, source={})
+    probe = onnx.load_from_string(bytes.fromhex({p.key: p.value for p in proto.metadata_props}["treelr.probe"]))
+    assert [open_session(probe, plugin=plugin).run(None, {})[0].item() for plugin in (False, True)] == [0, 1]

@@ -1,0 +1,68 @@
+"""The standard operators that do what the kernel does. Stock onnxruntime runs these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from treelr_export.graph.links import kernel_link
+from treelr_export.graph.nodes import Graph, ints, value_info
+from treelr_export.graph.tensor_form import TensorForm
+from treelr_export.graph.tree_operator import tree_margins, widens_rows
+from treelr_export.model.arrays import Dtype, Floats
+from treelr_export.model.forest import Forest
+from treelr_export.model.link import Link
+
+BLOCK_ROWS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Core:
+    """The part of a scorer that the kernel's operator computes."""
+
+    forest: Forest
+    bias: Floats
+    link: Link
+    n_columns: int
+    offsets: bool  # whether the last columns are added to the margins
+    dtype: Dtype
+
+
+def standard_scores(g: Graph, x: str, core: Core, form: TensorForm | None) -> str:
+    """The tree operator, or from `form.from_rows` rows up the tensor form."""
+
+    def linked(g: Graph, x: str, margins: str) -> str:
+        if core.offsets:
+            added = g.Slice(x, ints(core.n_columns - len(core.bias)), ints(core.n_columns), ints(1))
+            margins = g.Add(margins, added if core.dtype == "float32" else g.cast(added, np.float32))
+        return kernel_link(g, margins, core.link)
+
+    def by_trees(g: Graph, x: str) -> str:
+        return linked(g, x, tree_margins(g, x, core.n_columns, core.forest, core.bias, core.dtype))
+
+    if form is None:
+        return _in_blocks(g, x, by_trees) if widens_rows(core.forest) else by_trees(g, x)
+    few, many = g.nested(), g.nested()
+    small = by_trees(few, x)
+    large = _in_blocks(many, x, lambda g, x: linked(g, x, form.margins(g, x, core.n_columns, core.bias)))
+    return g.If(
+        g.Less(g.Shape(x, end=1), ints(form.from_rows)),
+        then_branch=few.to_proto([], [value_info(small, np.float32, None)]),
+        else_branch=many.to_proto([], [value_info(large, np.float32, None)]),
+    )
+
+
+def _in_blocks(g: Graph, x: str, score: Callable[[Graph, str], str]) -> str:
+    """Score equal blocks of at most BLOCK_ROWS rows, so that memory stays bounded. The last repeats the last row."""
+    n_rows, one = g.Squeeze(g.Shape(x, end=1)), np.int64(1)
+    n_blocks = g.Max(g.Div(g.Add(n_rows, np.int64(BLOCK_ROWS - 1)), np.int64(BLOCK_ROWS)), one)
+    size, last_row = g.Div(g.Add(n_rows, g.Sub(n_blocks, one)), n_blocks), g.Sub(n_rows, one)
+    first_rows = g.Range(np.int64(0), size, one)
+
+    body = g.nested()
+    index, going = body.new_name(), body.new_name()
+    scores = score(body, body.Gather(x, body.Min(body.Add(first_rows, body.Mul(index, size)), last_row)))
+    inputs = [value_info(index, np.int64, []), value_info(going, np.bool_, [])]
+    outputs = [value_info(body.Identity(going), np.bool_, []), value_info(scores, np.float32, None)]
+    stacked = g.Loop(n_blocks, np.bool_(True), body=body.to_proto(inputs, outputs))
+    return g.Slice(g.Flatten(stacked, axis=2), ints(0), g.Shape(x, end=1))

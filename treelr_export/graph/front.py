@@ -1,0 +1,126 @@
+"""What comes before the trees: text to codes, and the terms of the head that read columns directly."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.graph.nodes import ML, Graph, ints
+from treelr_export.model.arrays import Dtype, Floats, offsets
+from treelr_export.model.columns import UNSEEN, positions
+from treelr_export.model.evaluate import term_margins
+from treelr_export.model.forest import NO_INTERVAL, Forest
+from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer
+
+
+class Front:
+    def __init__(self, g: Graph, scorer: Scorer, dtype: Dtype) -> None:
+        self.g, self.scorer, self.dtype = g, scorer, dtype
+        self.numeric, self.text = positions(scorer.columns)
+        forest = scorer.forest
+        self._used = np.unique(forest.feature[~forest.is_leaf]).tolist()
+        split_on = {forest.features[index].column for index in self._used}
+        with_terms = {term.column for term in scorer.terms}
+        self._text_in_trees = [column for column in self.text if column in split_on]
+        self._text_read = [column for column in self.text if column in split_on | with_terms]
+
+    def tree_input(self) -> tuple[str, int, Forest]:
+        """The matrix that the trees read, its width, and the forest with its features pointing into it."""
+        g, forest, parts = self.g, self.scorer.forest, ["X"] if self.numeric else []
+        place = {column: index for index, column in enumerate(self.numeric + self._text_in_trees)}
+        if self._text_in_trees:
+            which = [self._text_read.index(column) for column in self._text_in_trees]
+            codes = np.concatenate([self._codes(column) for column in self._text_read]).astype(self.dtype)
+            parts.append(g.Gather(codes, g.columns(self._label_ids, which, len(self._text_read))))
+        if not parts:
+            parts.append(g.Pad("X", ints(0, 0, 0, 1)))
+        features = tuple(replace(forest.features[i], column=place[forest.features[i].column]) for i in self._used)
+        renumbered = replace(forest, features=features, feature=np.searchsorted(self._used, forest.feature))
+        return g.join(parts), max(len(place), 1), renumbered
+
+    def term_sum(self) -> str:
+        """float64, (n_rows, n_margins): the bias and all terms."""
+        terms, is_text = self.scorer.terms, set(self.text)
+        parts = []
+        if any(term.column in is_text for term in terms):
+            tables = {column: np.zeros((len(self._codes(column)), self.scorer.n_margins)) for column in self._text_read}
+            for term in terms:
+                if term.column in is_text:
+                    tables[term.column] += term_margins(term, self._codes(term.column))
+            parts.append(self._sum_of_rows(np.concatenate(list(tables.values())), self._label_ids))
+        if labels := [term for term in terms if term.column not in is_text and isinstance(term, LabelTerm)]:
+            parts.append(self._label_terms(labels))
+        if numbers := [term for term in terms if term.column not in is_text and isinstance(term, NumberTerm)]:
+            parts.append(self._number_terms(numbers))
+        return self.g.Add(reduce(self.g.Add, parts), self.scorer.bias.astype(np.float64))
+
+    def _codes(self, column: int) -> Floats:
+        """What the model reads for each label of a text column, for an empty cell, and for any other."""
+        return np.append(np.arange(len(self.scorer.columns[column].labels or ())), [np.nan, UNSEEN])
+
+    @cached_property
+    def _label_ids(self) -> str:
+        """int64, (n_rows, n_text_read): each cell's place among the `_codes` of all these columns, end to end."""
+        cells = self.g.columns("X_text", [self.text.index(column) for column in self._text_read], len(self.text))
+        ids, first = [], 0
+        for own, column in zip(self.g.split(cells, [1] * len(self._text_read)), self._text_read, strict=True):
+            keys = np.array([label.encode() for label in (*(self.scorer.columns[column].labels or ()), "")], object)
+            ids.append(self._encode(own, "keys_strings", keys, first))
+            first += len(keys) + 1
+        return self.g.join(ids)
+
+    def _encode(self, x: str, kind: str, keys: Floats, first: int) -> str:
+        """`first` plus each value's place in `keys`, or plus their number if it is not there."""
+        attributes = {kind: keys, "values_int64s": first + np.arange(len(keys)), "default_int64": first + len(keys)}
+        return self.g.add("LabelEncoder", [x], attributes, domain=ML)[0]
+
+    def _sum_of_rows(self, table: Floats, ids: str) -> str:
+        return self.g.ReduceSum(self.g.Gather(table, ids), ints(1), keepdims=0)
+
+    def _values(self, terms: Sequence[LabelTerm | NumberTerm]) -> str:
+        x = self.g.columns("X", [self.numeric.index(term.column) for term in terms], len(self.numeric))
+        return x if self.dtype == "float64" else self.g.cast(x, np.float64)
+
+    def _label_terms(self, terms: Sequence[LabelTerm]) -> str:
+        """LabelEncoder has no float64 keys, so it finds the one label that a value could be, and Equal decides."""
+        g, x = self.g, self._values(terms)
+        labels = [np.append(term.labels if len(term.labels) else 0.0, [np.inf, np.nan]) for term in terms]
+        first = offsets(np.array([len(own) for own in labels]))
+        scales = np.array([self._key_scale(term) for term in terms])
+        keys = g.split(g.cast(g.Mul(x, scales), np.int64), [1] * len(terms))
+        found = g.join(
+            [
+                self._encode(key, "keys_int64s", (own[:-2] * scale).astype(np.int64), int(start))
+                for key, own, scale, start in zip(keys, labels, scales, first, strict=False)
+            ]
+        )
+        otherwise = g.Sub(first[1:] - 1, g.cast(g.Equal(x, x), np.int64))  # the row for unseen values, or for NaN
+        ids = g.Where(g.Equal(g.Gather(np.concatenate(labels), found), x), found, otherwise)
+        weights = [term_margins(term, own) for term, own in zip(terms, labels, strict=True)]
+        return self._sum_of_rows(np.concatenate(weights), ids)
+
+    def _key_scale(self, term: LabelTerm) -> float:
+        """A power of two that makes the labels distinct when they are cut to 64-bit integers."""
+        fitting = 62 - int(np.frexp(np.abs(term.labels).max(initial=1))[1])
+        for scale in (2.0 ** min(0, fitting), 2.0**fitting):
+            if np.all(np.diff(np.trunc(term.labels * scale)) > 0):
+                return scale
+        raise TreeLRError(
+            f"The labels of column {self.scorer.columns[term.column].name!r} are numbers that span more than 18 orders "
+            "of magnitude, which the graph cannot look up exactly. Train with them as text."
+        )
+
+    def _number_terms(self, terms: Sequence[NumberTerm]) -> str:
+        g, raw = self.g, self._values(terms)
+        weights, if_missing = (
+            np.array([getattr(term, name) for term in terms], float) for name in ("weights", "if_missing")
+        )
+        bounds, unscored = np.array([term.bounds for term in terms], float), np.isnan(if_missing).any(axis=1)
+        x = g.clip(raw, bounds[:, 0], bounds[:, 1]) if np.isfinite(bounds).any() else raw
+        if unscored.all() and all(term.missing == NO_INTERVAL for term in terms):
+            return g.MatMul(x, weights)
+        present = g.is_present(raw, np.array([term.missing for term in terms], float))
+        filled = g.Where(present, x, np.where(unscored, np.nan, 0.0))
+        return g.Add(g.MatMul(filled, weights), g.MatMul(g.cast(g.Not(present), np.float64), np.nan_to_num(if_missing)))

@@ -1,0 +1,58 @@
+"""Cut an exported graph at our operator, so that the kernel can run in this process between the two halves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+
+from treelr_export.errors import TreeLRError
+from treelr_export.graph.nodes import value_info
+from treelr_export.graph.signature import Signature
+from treelr_export.kernel import format as fmt
+from treelr_export.model.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    front: ModelProto | None  # from the inputs to the operator's matrix; None where that is X itself
+    tables: Array
+    sums: str  # the name of the operator's first output
+    tail: ModelProto | None  # from that and the inputs to every other output but `label`
+
+
+def cut_at_operator(proto: ModelProto, signature: Signature) -> Parts | None:
+    """None if the file calls no operator that this kernel has."""
+    known = {fmt.operator_name(signature.dtype, labels=labels) for labels in (False, True)}
+    node = next((node for node in proto.graph.node if node.domain == fmt.DOMAIN and node.op_type in known), None)
+    if node is None:
+        return None
+    stored = [tensor for tensor in proto.graph.initializer if [tensor.name] == node.input[1:]]
+    if not stored or not node.output:
+        raise TreeLRError("The kernel tables in this model are damaged (absent). Export the model again.")
+    x, sums, inputs = node.input[0], node.output[0], list(proto.graph.input)
+    later = [output for output in proto.graph.output if output.name not in (sums, "label")]
+    return Parts(
+        front=None if x == "X" else _extract(proto, inputs, [value_info(x, signature.dtype, None)]),
+        tables=np.frombuffer(stored[0].raw_data, np.uint8),
+        sums=sums,
+        tail=_extract(proto, [*inputs, value_info(sums, np.float32, ["N", None])], later) if later else None,
+    )
+
+
+def _extract(proto: ModelProto, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> ModelProto:
+    given, needed, nodes = {value.name for value in inputs}, {value.name for value in outputs}, []
+    for node in reversed(proto.graph.node):
+        if needed.intersection(node.output) - given:
+            nodes.append(node)
+            needed |= _reads(node)
+    constants = [tensor for tensor in proto.graph.initializer if tensor.name in needed]
+    graph = helper.make_graph(
+        nodes[::-1], "part", [value for value in inputs if value.name in needed], outputs, constants
+    )
+    return helper.make_model(graph, ir_version=proto.ir_version, opset_imports=proto.opset_import)
+
+
+def _reads(node: NodeProto) -> set[str]:
+    nested: list[GraphProto] = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return set(node.input).union(*(_reads(inner) for graph in nested for inner in graph.node))

@@ -1,0 +1,1 @@
+"""The kernel as LLVM IR, one module a stage."""

@@ -1,0 +1,154 @@
+"""The block engine's second half: from the tests' masks to the sums of the leaves' weights.
+
+    for each group of up to 16 pieces of trees:
+        for each piece:
+            candidate[leaf] = candidate[parent] & mask[test], one AND a leaf for the whole block
+            bit planes of the rightmost candidate's number, by a priority encoder in registers
+            transpose the planes into one byte a row
+        for each output:
+            sums += weights[piece][byte], looked up in registers
+
+Nothing branches on the rows, and only the look-ups cost more for a full block than for one row.
+"""
+
+from typing import Any
+
+from treelr_export.kernel import format as fmt
+from treelr_export.kernel.builder import I32, Builder, Record, Value
+from treelr_export.kernel.emit.state import Stage, Tables
+from treelr_export.kernel.isa import AVX512, PORTABLE, Isa
+from treelr_export.kernel.simd import blend
+
+SIZES = (8, 16, 32, 64, 128, 256)
+_UNROLLED = 32  # steps that are encoded without a loop
+
+
+def emit_trees(module: Any, isa: Isa) -> Stage:
+    route, add_weights = _emit_route(module, isa), _emit_add_weights(module, isa)
+    b = Stage(module, isa, "trees")
+    size, zeros = b.simd.size, b.value(0, b.simd.ints)
+    (b.area("candidates") + fmt.PIECE_LEAVES * size).store(~zeros)
+    with b.loop(0, b.tables["n_bias"]) as margin, b.loop(0, b.n_words * 4) as quarter:
+        (b.sums(margin) + quarter * size).store(zeros)
+    step, weight = b.variable(0), b.variable(0)
+    with b.loop(0, b.tables["n_groups"]) as index:
+        group = b.tables.record("groups", index)
+        b.run(route, index, step.value)
+        b.run(add_weights, index, weight.value)
+        step.value += group["n_pieces"] * group["n_steps"]
+        weight.value += group["n_pieces"] * group["size"] * b.tables["width"]
+    b.ret()
+    return b
+
+
+def _emit_route(module: Any, isa: Isa) -> Stage:
+    b = Stage(module, isa, "route", 2)
+    group, ints = b.tables.record("groups", b.args[3]), b.simd.ints
+    n_steps, first = group["n_steps"], b.tables.record("steps", b.args[4]).start
+    for size in b.cases(group["size"], (8, 16, _UNROLLED, fmt.PIECE_LEAVES)):
+        with b.loop(0, group["n_pieces"]) as piece:
+            steps = first + piece * n_steps * fmt.STEP.itemsize
+            if size <= _UNROLLED:
+                planes = _encode(b, steps, b.area("candidates"), n_steps, 0, size)[1:]
+            else:
+                found = [b.variable(0, ints) for _ in range(8)]
+                with b.loop(0, n_steps, _UNROLLED) as start:
+                    own, candidates = steps + start * fmt.STEP.itemsize, b.area("candidates") + start * b.simd.size
+                    present, *low = _encode(b, own, candidates, n_steps - start, 0, _UNROLLED)
+                    high = [0 - (start >> bit & 1).to(I32) for bit in range(len(low), 8)]
+                    for plane, new in zip(found, low + high, strict=True):
+                        plane.value = blend(present, new, plane.value)
+                planes = [plane.value for plane in found]
+            for word, leaves in enumerate(b.simd.transpose_bits(planes)):
+                (b.area("indices") + (piece * 8 + word) * b.simd.size).store(leaves)
+    b.ret()
+    return b
+
+
+def _encode(b: Stage, steps: Value, candidates: Value, n_steps: Value, start: int, count: int) -> list[Value]:
+    """Run up to `count` steps from `start`: the rows with a candidate among them, then the last one's bit planes."""
+    ints, scale = b.simd.ints, b.simd.size // fmt.MASK_STEP
+    if count == 1:
+        step = steps.record(fmt.STEP, start)
+        parent, mask = b.area("candidates") + step["parent"] * scale, b.area("masks") + step["mask"] * scale
+        candidate = parent.load(ints) & mask.load(ints)
+        (candidates + start * b.simd.size).store(candidate)
+        return [candidate]
+    half = count // 2
+    earlier = _encode(b, steps, candidates, n_steps, start, half)
+
+    def with_later() -> list[Value]:
+        present, *planes = _encode(b, steps, candidates, n_steps, start + half, half)
+        merged = [new | (old & ~present) for new, old in zip(planes, earlier[1:], strict=True)]
+        return [earlier[0] | present, *merged, present]
+
+    if count <= 4:  # steps come in fours
+        return with_later()
+    results = [b.variable(value, ints) for value in (*earlier, 0)]
+    with b.when(n_steps > start + half):
+        for result, value in zip(results, with_later(), strict=True):
+            result.value = value
+    return [result.value for result in results]
+
+
+def _emit_add_weights(module: Any, isa: Isa) -> Stage:
+    b = Stage(module, isa, "add_weights", 2)
+    group, first = b.tables.record("groups", b.args[3]), b.tables.record("weights", b.args[4]).start
+    at_once = 4 if isa is AVX512 else 1  # words whose sums fit in registers beside the table
+    whole = b.n_words // at_once * at_once
+    for size in b.cases(group["size"], SIZES):
+        with b.loop(0, b.tables["width"]) as output:
+            weights, sums = first + output * group["n_pieces"] * (4 * size), b.sums(group["first_output"] + output)
+            with b.loop(0, whole, at_once) as word:
+                _add_words(b, group, weights, size, sums, word, at_once)
+            if at_once > 1:
+                with b.loop(whole, b.n_words) as word:
+                    _add_words(b, group, weights, size, sums, word, 1)
+    b.ret()
+    return b
+
+
+def _add_words(b: Stage, group: Record, weights: Value, size: int, sums: Value, first: Value, n_words: int) -> None:
+    simd = b.simd
+    totals = [[b.variable(0, simd.floats) for _ in range(4)] for _ in range(n_words)]
+    with b.loop(0, group["n_pieces"]) as piece:
+        for word, quarters in enumerate(totals):
+            leaves = b.area("indices") + (piece * 8 + first + word) * simd.size
+            for total, found in zip(quarters, _weights_of(b, weights + piece * (4 * size), size, leaves), strict=True):
+                total.value += found
+    for word, quarters in enumerate(totals):
+        found = [total.value for total in quarters]
+        if size in b.isa.byte_lookup_sizes:  # unpacking left each 4 x 4 of rows transposed
+            found = [part.view(simd.floats) for part in simd.transpose_fours([part.view(simd.bytes) for part in found])]
+        for quarter, part in enumerate(found):
+            place = sums + ((first + word) * 4 + quarter) * simd.size
+            place.store(place.load(simd.floats) + part)
+
+
+def _weights_of(b: Stage, table: Value, size: int, leaves: Value) -> list[Value]:
+    """The weights of one word of rows, in four vectors."""
+    simd = b.simd
+    if size in b.isa.byte_lookup_sizes:
+        parts = [simd.lookup_bytes(table + byte * size, size, leaves.load(simd.bytes)) for byte in range(4)]
+        low, high = simd.unpack(parts[0], parts[1], 1), simd.unpack(parts[2], parts[3], 1)
+        return [part.view(simd.floats) for pair in zip(low, high, strict=True) for part in simd.unpack(*pair, 2)]
+    if b.isa is PORTABLE or size > 32:
+        rows = [range(quarter, simd.size, 4) for quarter in range(4)]
+        return [b.pack([table.get("f4", leaves.get("u1", row)) for row in quarter]) for quarter in rows]
+    return [simd.lookup(table, size, leaves.load(simd.ints) >> 8 * quarter) for quarter in range(4)]
+
+
+def arrange_weights(b: Builder, tables: Tables, isa: Isa) -> None:
+    """In our own copy of the tables, split the weights that this CPU looks up by byte into four planes of bytes."""
+    saved, table = b.stack(I32, max(SIZES)), b.variable(tables.section("weights"))
+    with b.loop(0, tables["n_groups"]) as index:
+        group = tables.record("groups", index)
+        size, by_byte = group["size"], sum(isa.byte_lookup_sizes)
+        with b.loop(0, group["n_pieces"] * tables["width"]):
+            with b.when((size & by_byte).differs(0)):
+                with b.loop(0, size) as leaf:
+                    saved.put("u4", leaf, table.value.get("u4", leaf))
+                with b.loop(0, size) as leaf:
+                    for byte in range(4):
+                        table.value.put("u1", size * byte + leaf, saved.get("u1", leaf * 4 + byte))
+            table.value += size * 4

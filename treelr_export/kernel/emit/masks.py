@@ -1,0 +1,150 @@
+"""The block engine's first half: from a block of rows to one mask a test, with one bit a row.
+
+    for each band:
+        copy its column, and the others in the same 16 bytes of each row, into vectors
+        rank each value by a binary search whose cuts are held in registers
+        transpose the eight vectors of ranks into eight bit planes
+        mask[k] = rank > k, in two operations on the planes' upper and lower four bits
+        mask[set] ^= the set's bit for each rank
+
+Row `r` of the block is in word `r // size` of the eight, where `size` is the bytes in a vector. Within a word, byte
+`4 * i + q` holds lane `i` of its quarter `q`, and bit `w` of a mask's byte belongs to word `w`.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import and_, or_
+from typing import Any
+
+from treelr_export.kernel import format as fmt
+from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Record, Value, Variable, vector
+from treelr_export.kernel.emit.state import TILE_BYTES, Stage, cuts_of, is_missing
+from treelr_export.kernel.isa import Isa
+
+
+def emit_masks(module: Any, isa: Isa, item: int) -> Stage:
+    """The stage for input of `item` bytes a value."""
+    b = Stage(module, isa, f"masks{item}")
+    size, masks, tile_columns = b.simd.size, b.area("masks"), TILE_BYTES // item
+    zeros = b.value(0, b.simd.ints)
+    (masks + fmt.ZEROS * size).store(zeros)
+    (masks + fmt.ONES * size).store(~zeros)
+    with b.loop(b.tables.first_set_mask, b.tables.n_masks) as mask:
+        (masks + mask * size).store(zeros)
+
+    tile, n_columns = b.variable(-tile_columns), b.tables["n_columns"]
+    with b.loop(0, b.tables["n_bands"]) as index:
+        band = b.tables.record("bands", index)
+        with b.when(band["column"] - tile.value >= tile_columns):
+            tile.value = b.minimum(band["column"], b.maximum(n_columns, tile_columns) - tile_columns)
+            _load_tile(b, tile.value, item)
+        _rank(b, band, b.area("columns") + (band["column"] - tile.value) * (isa.block_rows * item), item)
+        with b.when(band["n_tests"] > 0):
+            _threshold_masks(b, band)
+        with b.loop(0, band["n_sets"]) as own:
+            _set_masks(b, band, b.tables.record("sets", band["first_set"] + own))
+    b.ret()
+    return b
+
+
+def _load_tile(b: Stage, first_column: Value, item: int) -> None:
+    """Whole vectors of rows by shuffles where either axis is contiguous, and the rest one value at a time."""
+    size, lanes, tile_columns = b.simd.size, b.simd.size // item, TILE_BYTES // item
+    row_stride, column_stride, n_rows = b.job["row_stride"], b.job["column_stride"], b.job["n_rows"]
+    x, columns = b.job["x"] + first_column * column_stride, b.area("columns")
+    n_columns, whole = b.minimum(b.tables["n_columns"], tile_columns), n_rows // lanes * lanes
+    done = b.variable(0)
+
+    def place(column: Value | int, row: Value) -> Value:
+        return columns + column * (b.isa.block_rows * item) + row * item
+
+    for by_rows in b.branches(column_stride.equals(item) & n_columns.equals(tile_columns)):
+        if by_rows:
+            with b.loop(0, whole, lanes) as row:
+                start = x + row * row_stride
+                parts = [(start + row_stride * lane).load(vector(I8, TILE_BYTES)) for lane in range(lanes)]
+                vectors = [b.concat(parts[column::tile_columns]) for column in range(tile_columns)]
+                turned = b.simd.transpose_fours(vectors) if item == 4 else b.simd.unpack(vectors[0], vectors[1], 8)
+                for column, values in enumerate(turned):
+                    place(column, row).store(values)
+            done.value = whole
+        else:
+            with b.when(row_stride.equals(item)):
+                with b.loop(0, n_columns) as own, b.loop(0, whole, lanes) as row:
+                    place(own, row).store((x + own * column_stride + row * item).load(b.simd.bytes))
+                done.value = whole
+    with b.loop(0, n_columns) as own:
+        with b.loop(done.value, b.n_words * size, lanes) as row:
+            place(own, row).store(b.value(0, b.simd.bytes))
+        with b.loop(done.value, n_rows) as row:
+            place(own, row).store((x + own * column_stride + row * row_stride).load(I32 if item == 4 else I64))
+
+
+def _rank(b: Stage, band: Record, column: Value, item: int) -> None:
+    simd, size = b.simd, b.simd.size
+    floats, ints = (simd.of(F32), simd.of(I32)) if item == 4 else (simd.of(F64), simd.of(I64))
+    heap, n_levels = cuts_of(b.tables, band, item)[0], band["n_levels"]
+
+    def search(values: Sequence[Value], nodes: Sequence[Variable], level: int) -> None:
+        for x, node in zip(values, nodes, strict=True):
+            if level == 0:
+                cut = heap.get(f"f{item}", 1)
+            elif 2**level < ints.count:  # the first levels share a register
+                cut = simd.lookup(heap, ints.count, node.value)
+            else:
+                cut = simd.lookup(heap + 2**level * item, 2**level, node.value)
+            node.value = b.select(x > cut, node.value + node.value + 1, node.value + node.value)
+        if level < 7:
+            with b.when(n_levels > level + 1):
+                search(values, nodes, level + 1)
+
+    with b.loop(0, b.n_words) as word:
+        values = [(column + (word * item + part) * size).load(floats) for part in range(item)]
+        nodes = [b.variable(1, ints) for _ in values]
+        search(values, nodes, 0)
+        first_leaf = (1 << n_levels).to(ints.element)
+        ranks = [
+            b.select(~is_missing(band, x), node.value - first_leaf, fmt.MISSING_RANK)
+            for x, node in zip(values, nodes, strict=True)
+        ]
+        quarters = ranks if item == 4 else [b.concat(ranks[part : part + 2]).to(I32) for part in range(0, 8, 2)]
+        (b.area("ranks") + word * size).store(reduce(or_, (part << 8 * q for q, part in enumerate(quarters))))
+
+
+def _at_least(b: Stage, planes: Sequence[Value]) -> list[Value]:
+    """For k from 0 to 2 ** len(planes), the rows whose number in these bit planes is at least k."""
+    zeros = b.value(0, b.simd.ints)
+    ladder = [~zeros]
+    for plane in planes:
+        ladder = [plane | rung for rung in ladder] + [plane & rung for rung in ladder]
+    return [*ladder, zeros]
+
+
+def _threshold_masks(b: Stage, band: Record) -> None:
+    size, ints, ladder = b.simd.size, b.simd.ints, b.area("ladder")
+    planes = b.simd.transpose_bits([(b.area("ranks") + word * size).load(ints) for word in range(8)])
+    missing = reduce(and_, planes)
+    for high, rung in enumerate(_at_least(b, planes[4:])):
+        (ladder + high * size).store(rung)
+    above_low = _at_least(b, planes[:4])[1:]
+    masks = b.area("masks") + band["first_mask"] * size
+    missing_left = b.tables.section("missing_left") + band["first_mask"] * 4
+    with b.loop(0, (band["n_tests"] + 15) // 16) as high:
+        same, above = (ladder + high * size).load(ints), (ladder + (high + 1) * size).load(ints)
+        for low in range(16):
+            test = high * 16 + low
+            excluded = missing & (missing_left + test * 4).load(I32)
+            (masks + test * size).store((above | (same & above_low[low])) & ~excluded)
+
+
+def _set_masks(b: Stage, band: Record, entry: Record) -> None:
+    simd, table = b.simd, entry.address("bits")
+    words, if_missing = b.area("indices"), (table + fmt.MISSING_RANK).load(I8)
+    for bound in b.cases(band["n_cuts"], (31, 63, 255)):
+        with b.loop(0, b.n_words) as word:
+            ranks = (b.area("ranks") + word * simd.size).load(simd.bytes)
+            found = b.select(ranks < fmt.MISSING_RANK, simd.lookup_bytes(table, bound + 1, ranks), if_missing)
+            (words + word * simd.size).store(found)
+    masks = b.area("masks") + (b.tables.first_set_mask + entry["group"] * 8) * simd.size
+    for test, bits in enumerate(simd.transpose_bits([(words + word * simd.size).load(simd.ints) for word in range(8)])):
+        (masks + test * simd.size).store((masks + test * simd.size).load(simd.ints) ^ bits)

@@ -1,0 +1,126 @@
+"""What the emitted functions share: an opened model, the scratch memory of one call, and the rows being scored."""
+
+from typing import Any
+
+import numpy as np
+
+from treelr_export.kernel import format as fmt
+from treelr_export.kernel.builder import I64, POINTER, PTR, Builder, Record, Value
+from treelr_export.kernel.isa import ISAS, Isa
+from treelr_export.kernel.simd import Simd
+
+POOL_SLOTS, CACHE_LINE = 64, 64
+TILE_BYTES = 16  # how much of each row the block engine transposes at a time
+AREAS = ("sums", "row", "reached", "columns", "ranks", "ladder", "candidates", "indices", "masks")
+
+# `allocate(context, size)` returns memory or null; `release(context, memory)` frees it.
+ALLOCATOR = np.dtype([("allocate", POINTER), ("release", POINTER), ("context", POINTER)])
+# An opened model is this record, a pool of scratch memory, and at TABLES_AT its own aligned copy of the tables.
+STATE = np.dtype([*ALLOCATOR.descr, ("memory", POINTER), ("scratch_size", "u8"), *((area, "u8") for area in AREAS)])
+POOL_AT = 256
+TABLES_AT = POOL_AT + POOL_SLOTS * CACHE_LINE
+# Strides are in bytes. `scores` is float32 (n_rows, n_outputs); `best` is int64 (n_rows,), or null.
+JOB = np.dtype(
+    [
+        ("x", POINTER),
+        ("n_rows", "u8"),
+        ("row_stride", "i8"),
+        ("column_stride", "i8"),
+        ("scores", POINTER),
+        ("best", POINTER),
+    ]
+)
+
+
+class Tables:
+    """The header's fields by name, and the sections."""
+
+    def __init__(self, start: Value) -> None:
+        self.start, self.header = start, start.record(fmt.HEADER)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.header[name]
+
+    def for_isa(self, name: str, isa: Isa) -> Value:
+        return self.header.address(name).get("u4", ISAS.index(isa))
+
+    def section(self, name: str) -> Value:
+        return self.start + self[f"at_{name}"]
+
+    def record(self, name: str, index: Value) -> Record:
+        return self.section(name).record(fmt.SECTIONS[name], index)
+
+    @property
+    def first_set_mask(self) -> Value:
+        return self["n_missing_left"] + 16
+
+    @property
+    def n_masks(self) -> Value:
+        return self.first_set_mask + self["n_set_groups"] * 8
+
+    @property
+    def n_row_bytes(self) -> Value:
+        return self["n_rank_bytes"] + self["n_set_groups"]
+
+    @property
+    def n_outputs(self) -> Value:
+        return self["n_bias"] + self["link"].equals(fmt.LOGISTIC).to(I64)
+
+
+class Stage(Builder):
+    """A function of (state, scratch, job, ...). Its job holds at most one block of rows."""
+
+    def __init__(self, module: Any, isa: Isa, name: str, n_more: int = 0) -> None:
+        super().__init__(module, name, [PTR, PTR, PTR] + [I64] * n_more)
+        self.function.attributes.add("noinline")
+        for pointer in self.function.args[:3]:
+            pointer.add_attribute("noalias")
+        self.isa, self.simd = isa, Simd(self, isa)
+        self.state, self.job = self.args[0].record(STATE), self.args[2].record(JOB)
+        self.tables = Tables(self.args[0] + TABLES_AT)
+
+    def area(self, name: str) -> Value:
+        return self.args[1] + self.state[name]
+
+    def sums(self, margin: Value | int) -> Value:
+        """One margin of each row in the block, as float32."""
+        return self.area("sums") + margin * sums_stride(self.isa)
+
+    def run(self, stage: "Stage", *more: Value) -> None:
+        self.call(stage, *self.args[:3], *more)
+
+    @property
+    def n_words(self) -> Value:
+        """How many vectors of one byte a row the block fills, from 1 to 8."""
+        return (self.job["n_rows"] + (self.simd.size - 1)) // self.simd.size
+
+
+def sums_stride(isa: Isa) -> int:
+    return 4 * isa.block_rows + CACHE_LINE  # not a power of two, or many margins would share one cache set
+
+
+def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
+    size = isa.vector_bytes
+    return {
+        "sums": (tables["n_bias"] + 1) * sums_stride(isa),
+        "row": tables.n_row_bytes + 256,
+        "reached": (tables["n_trees"] + fmt.LANES) * 4,
+        "columns": TILE_BYTES * isa.block_rows,
+        "ranks": 8 * size,
+        "ladder": 17 * size,
+        "candidates": (fmt.PIECE_LEAVES + 1) * size,
+        "indices": fmt.GROUP_PIECES * 8 * size,
+        "masks": tables.n_masks * size,
+    }
+
+
+def cuts_of(tables: Tables, band: Record, item: int) -> tuple[Value, Value, Value]:
+    """A band's cuts in heap order, every 16th of them, and all of them in order."""
+    heap = tables.section("cuts") + band["first_cut"] * item
+    coarse = heap + heap.b.maximum(1 << band["n_levels"], 16) * item
+    return heap, coarse, coarse + 16 * item
+
+
+def is_missing(band: Record, x: Value) -> Value:
+    element = getattr(x.type, "element", x.type)
+    return ~(x < band["missing_low"].to(element)) & ~(x > band["missing_high"].to(element))

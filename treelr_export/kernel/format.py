@@ -1,0 +1,110 @@
+"""The kernel's tables, version 1: one little-endian byte string of a header and the sections that it points to.
+
+The code is the same for all models, and the tables are the same for all CPUs. A change to anything here needs a new
+`VERSION`. That renames the operator, so a library that does not know the tables leaves the file on its standard body.
+
+Every engine starts by *binning*. A band holds up to 254 sorted cuts of one feature, and a value's rank in it is how
+many of them it exceeds, or 255 if it is missing. A threshold test is then `rank > k`. A set test is the exclusive or,
+over the feature's bands, of a bit looked up by rank; eight such tests share a byte.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from treelr_export.kernel.isa import ISAS
+from treelr_export.model.arrays import Array, Dtype
+
+VERSION = 1
+MAGIC = int.from_bytes(b"TLR1", "little")
+DOMAIN = "ai.treelr"
+
+IDENTITY, LOGISTIC, SOFTMAX = range(3)  # the links that the kernel applies itself
+NEVER = 2**32 - 1
+BAND_CUTS, MISSING_RANK = 254, 255
+ZEROS, ONES = 0, 1  # the masks that no row and every row passes
+MASK_STEP = 8  # steps hold a mask's index times this, which an x86 address can scale to any vector size
+PIECE_LEAVES, GROUP_PIECES = 256, 16
+LANES, WALKERS = 128, 8
+SLACK = 256  # bytes after the last section, as a vector may be loaded from a table shorter than itself
+
+MAX_BYTES = 2**31 - 1
+MAX_MARGINS = 2**15
+MAX_ROW_BYTES = 2**16
+
+
+def _record(names: str, *rest: tuple[Any, ...]) -> Any:
+    return np.dtype([(name, "<u4") for name in names.split()] + list(rest))
+
+
+BAND = _record(
+    "column n_levels "  # a binary search takes n_levels steps
+    "first_cut "  # in `cuts`: the search tree in heap order, then every 16th cut, then all cuts in order
+    "first_mask n_tests "  # test k is `rank > k`
+    "first_set n_sets "
+    "byte_left byte_right "  # the row's bytes that take its rank, with missing as 0 and as 255
+    "n_cuts",
+    ("missing_low", "<f8"),
+    ("missing_high", "<f8"),
+)
+SET = _record("group", ("bits", "u1", 256))  # bits[rank] is what this band adds to eight set tests
+GROUP = _record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
+STEP = _record("parent mask")  # a leaf is a candidate where its parent is one and the mask is set
+RUN = _record("n_trees first_output")
+NODE = _record("next", ("byte", "<u2"), ("bits", "u1"), ("cut", "u1"))  # go to next + (row[byte] & bits > cut)
+LANE_STEP = np.dtype([(name, "u1", LANES) for name in ("byte", "cut", "slot")])
+
+SECTIONS: Mapping[str, Any] = {
+    "bias": np.dtype("<f4"),  # for each margin
+    "bands": BAND,  # in order of column
+    "cuts": np.dtype("<u4"),  # values of the input's type, so a float64 takes two
+    "sets": SET,
+    # The block engine.
+    "missing_left": np.dtype("<u4"),  # for each mask of a threshold test: all ones if missing values fail it
+    "groups": GROUP,
+    "steps": STEP,  # by group, piece and leaf
+    "weights": np.dtype("<f4"),  # by group, output, piece and leaf
+    # The row engines.
+    "runs": RUN,  # consecutive trees that add to the same margins
+    "values": np.dtype("<f4"),  # by tree, slot and output
+    "nodes": NODE,  # the roots first; a leaf points to itself
+    "node_slots": np.dtype("<u4"),  # the row of `values` for each leaf in `nodes`
+    "lane_counts": np.dtype("<u4"),  # the number of steps for each LANES trees
+    "lane_steps": LANE_STEP,
+    "lane_slots": np.dtype("<u4"),  # each tree's first row of `values`
+}
+HEADER = _record(
+    "magic item_size link n_columns "
+    "n_offsets "  # 0, or n_margins if the last columns are to be added to the margins
+    "width n_trees n_set_groups "
+    "n_rank_bytes",  # a row's bytes are its ranks, then its groups of set tests
+    ("blocks_from", "<u4", len(ISAS)),  # the fewest rows that the block engine takes
+    ("use_lanes", "<u4", len(ISAS)),  # which engine takes fewer: 1 for lanes, 0 for the walk
+    *((f"{part}_{name}", "<u4") for name in SECTIONS for part in ("at", "n")),  # byte offset and item count
+)
+
+
+def operator_name(dtype: Dtype, *, labels: bool) -> str:
+    """The operator takes (X, tables) and gives the scores, and with `labels` also the index of each row's best."""
+    return f"{'Classify' if labels else 'Score'}{dtype.capitalize()}V{VERSION}"
+
+
+def header_of(tables: Array) -> Any:
+    """The header as a record that shares the tables' memory."""
+    return tables[: HEADER.itemsize].view(HEADER)[0]
+
+
+def serialize(fields: Mapping[str, Any], sections: Mapping[str, Array]) -> Array:
+    """uint8, (n_bytes,). Sections that are not given are empty."""
+    header, end = np.zeros((), HEADER), HEADER.itemsize
+    for name, value in {"magic": MAGIC, **fields}.items():
+        header[name] = value
+    parts = []
+    for name, dtype in SECTIONS.items():
+        items = np.ascontiguousarray(sections.get(name, np.zeros(0, dtype)), dtype).ravel()
+        gap = -end % 64
+        header[f"at_{name}"], header[f"n_{name}"] = min(end + gap, NEVER), len(items)
+        parts += [np.zeros(gap, np.uint8), items.view(np.uint8)]
+        end += gap + items.nbytes
+    return np.concatenate([header.reshape(1).view(np.uint8), *parts, np.zeros(SLACK, np.uint8)])

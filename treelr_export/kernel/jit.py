@@ -1,0 +1,69 @@
+"""Turn LLVM IR into machine code, for this process or for any target."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from treelr_export.kernel.isa import AVX512, Isa, isas_for
+
+_lock = threading.RLock()
+
+
+@cache
+def _start_llvm() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+def host_triple() -> str:
+    return str(llvm.get_process_triple())
+
+
+@cache
+def host_isas() -> tuple[Isa, ...]:
+    """The instruction sets that this CPU runs, best first."""
+    isas = isas_for(host_triple())
+    present = llvm.get_host_cpu_features() if len(isas) > 1 else {}
+    return tuple(isa for isa in isas if all(present.get(feature) for feature in isa.features))
+
+
+def _machine(isa: Isa, triple: str | None) -> Any:
+    """With no triple, a machine for code that this process loads."""
+    _start_llvm()
+    features = [f"+{feature}" for feature in isa.features] + ["-prefer-256-bit"] * (isa is AVX512)
+    options = {"reloc": "pic", "codemodel": "small"} if triple else {"jit": True}
+    target = llvm.Target.from_triple(triple or host_triple())
+    cpu = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(isa.name, "")
+    return target.create_target_machine(cpu=cpu, features=",".join(features), opt=2, **options)
+
+
+def object_code(module: Any, isa: Isa, triple: str | None = None) -> bytes:
+    with _lock:
+        machine = _machine(isa, triple)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        parsed = llvm.parse_assembly(str(module), llvm.create_context())
+        parsed.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        # The IR is already in vectors and unrolled where that pays.
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(parsed, passes)
+        return bytes(machine.emit_object(parsed))
+
+
+def load_object(code: bytes) -> Callable[[str], int]:
+    """Load object code into this process. The result gives a function's address, valid while the result lives."""
+    with _lock:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_isas()[0], None))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+    return lambda name: int(engine.get_function_address(name))
+
+
+def compile_module(module: Any) -> Callable[[str], int]:
+    """Compile a module for this CPU and load it."""
+    return load_object(object_code(module, host_isas()[0]))

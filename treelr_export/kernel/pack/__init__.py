@@ -1,0 +1,1 @@
+"""A forest as the tables of `treelr_export.kernel.format`."""

@@ -1,0 +1,72 @@
+"""The distinct tests of a forest. Trees repeat their splits, so an engine that works on many rows runs each once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from treelr_export.model.arrays import Array, Bools, Dtype, Ints, round_down
+from treelr_export.model.forest import Forest
+
+
+@dataclass(frozen=True, eq=False)
+class Tests:
+    """Threshold tests in order of feature and threshold, then set tests in order of feature.
+
+    A row passes a test where it goes right. Cuts have the input's type.
+    """
+
+    of_node: Ints  # (n_nodes,); -1 at a leaf
+    feature: Ints  # (n_tests,)
+    missing_right: Bools  # (n_tests,)
+    threshold: Array  # (n_thresholds,)
+    set_cuts: tuple[Array, ...]  # for each set test
+
+    @property
+    def n_tests(self) -> int:
+        return len(self.feature)
+
+    @property
+    def n_thresholds(self) -> int:
+        return len(self.threshold)
+
+    def thresholds_of(self, feature: int) -> Ints:
+        return np.arange(*np.searchsorted(self.feature[: self.n_thresholds], [feature, feature + 1]))
+
+    def sets_of(self, feature: int) -> Ints:
+        ends = np.searchsorted(self.feature[self.n_thresholds :], [feature, feature + 1])
+        return np.arange(*ends) + self.n_thresholds
+
+    def flips(self, sets: Ints) -> tuple[Array, Ints, Ints]:
+        """The sorted cuts of these set tests; then, for each cut of each test, its test's place in `sets` and its own."""
+        own = [self.set_cuts[test - self.n_thresholds] for test in sets]
+        cuts, place = np.unique(np.concatenate(own), return_inverse=True)
+        return cuts, np.repeat(np.arange(len(sets)), [len(part) for part in own]), place
+
+
+def distinct_tests(forest: Forest, dtype: Dtype) -> Tests:
+    cuts = round_down(forest.cuts, dtype) + np.zeros(1, dtype)
+    of_node = np.full(forest.n_nodes, -1, np.int64)
+
+    nodes = np.flatnonzero(forest.n_cuts == 1)
+    keys = forest.missing_right[nodes], cuts[forest.cut_start[nodes]], forest.feature[nodes]
+    order = np.lexsort(keys)
+    is_new = np.ones(len(nodes), np.bool_)
+    is_new[1:] = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
+    of_node[nodes[order]] = np.cumsum(is_new) - 1
+    examples = nodes[order[is_new]]
+
+    nodes = np.flatnonzero(forest.n_cuts > 1)
+    seen: dict[tuple[int, bool, bytes], int] = {}
+    set_examples, set_cuts = [], []
+    for node in nodes[np.argsort(forest.feature[nodes], kind="stable")]:
+        own = cuts[forest.cut_start[node] : forest.cut_start[node + 1]]
+        key = forest.feature[node], forest.missing_right[node], own.tobytes()
+        if key not in seen:
+            seen[key] = len(examples) + len(seen)
+            set_examples.append(node)
+            set_cuts.append(own)
+        of_node[node] = seen[key]
+
+    every = np.concatenate([examples, np.array(set_examples, np.int64)])
+    threshold = cuts[forest.cut_start[examples]]
+    return Tests(of_node, forest.feature[every], forest.missing_right[every], threshold, tuple(set_cuts))
