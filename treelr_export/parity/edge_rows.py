@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from treelr_export.model import evaluate
 from treelr_export.model.arrays import Bools, Dtype, Floats, Ints, round_down
 from treelr_export.model.columns import UNSEEN, Rows, decode
 from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer
+from treelr_export.parity.bounds import Bounds
 from treelr_export.parity.grid import ODD, PLAIN, beside, build_grid, interval_ends, terms_by_column
 from treelr_export.parity.reach import find_reach
 from treelr_export.parity.targets import CUT_SIDE, MISSING_VALUE, Block, find_targets, pack
@@ -74,6 +75,14 @@ class EdgeRows:
         self._pending = np.arange(len(self._hit))
         self._leaf_hit = np.zeros(forest.n_leaves, np.bool_)
         self._n_labels = (0, 0)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        ordinary = self.grid.values[self.grid.draw(N_RANDOM_ROWS, np.random.default_rng(1))]
+        return Bounds.of(self.scorer, self.scores(ordinary))
+
+    def scores(self, matrix: Floats) -> Floats:
+        return evaluate.scores(self.scorer, matrix, self.find_leaves(matrix))
 
     def blocks(self) -> Iterator[Floats]:
         """Matrices as a model reads them, of values that `dtype` holds. The first is of ordinary rows."""

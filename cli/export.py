@@ -1,0 +1,100 @@
+"""`treelr-export MODEL...`"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from treelr_export.errors import ParityError, TreeLRError
+
+from .options import Data, Expect, Header, Layout, Missing, Models, Trust
+from .render import Flag, Json, progress, show
+
+ENDINGS = frozenset(
+    [".pkl", ".pickle", ".joblib", ".sav", ".skops", ".txt", ".json", ".ubj", ".cbm", ".model", ".gz", ".bz2", ".xz"]
+)
+
+
+def export(
+    models: Models,
+    /,
+    *,
+    output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
+    data: Data = None,
+    expect: Expect = None,
+    dtype: Literal["float32", "float64"] | None = None,
+    layout: Layout = None,
+    missing: Missing = None,
+    leaves: Flag = False,
+    margin: Flag = False,
+    plain: Flag = False,
+    golden: bool = True,
+    trust: Trust = False,
+    header: Header = None,
+    json: Json = False,
+) -> None:
+    """Export a trained GBDT+LR model as one ONNX file, and prove that it scores as the model does.
+
+    Parameters
+    ----------
+    output
+        The file to write. The default is the first MODEL with the ending .onnx.
+    dtype
+        The type of the input X. The default is the one that the model compares in.
+    leaves
+        Add an output with each tree's leaf id.
+    margin
+        Add an output with the scores before the link function.
+    plain
+        Write standard operators only, for runtimes other than onnxruntime.
+    golden
+        Keep generated rows and their scores in the file, for a service to check at start-up.
+    """
+    for path in models:
+        if not path.exists():
+            raise TreeLRError(f"There is no file or command called {path}. See `treelr-export --help`.")
+        if path.suffix.lower() == ".onnx":
+            raise TreeLRError(f"{path} is already an ONNX file. Name the output with -o, or use `inspect` or `bench`.")
+    output = output or default_output(models[0])
+    check_output(output, [*models, data, expect])
+
+    with progress("Loading") as update:
+        from treelr_export.export import export_model
+
+        try:
+            result = export_model(
+                models,
+                data,
+                expect=expect,
+                dtype=dtype,
+                layout=layout,
+                missing=missing,
+                leaves=leaves,
+                margin=margin,
+                plain=plain,
+                trust=trust,
+                golden=golden,
+                header=header,
+                progress=update,
+            )
+        except ParityError as error:
+            raise ParityError(f"{error}\nNo file was written.") from None
+        update("Timing")
+        result = result.timed().save(output)
+    show(result, json)
+
+
+def default_output(model: Path) -> Path:
+    """Beside the model. Only endings that name a format go, so that `ctr.v1` and `ctr.v2` keep apart."""
+    name = model.name
+    while Path(name).suffix.lower() in ENDINGS:
+        name = Path(name).stem
+    return model.parent / f"{name}.onnx"
+
+
+def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
+    if output.is_dir():
+        raise TreeLRError(f"Cannot write {output}: it is a folder. Give the name of a file.")
+    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise TreeLRError(f"{output} is also an input, and would be lost. Choose another name for the output.")

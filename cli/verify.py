@@ -1,0 +1,43 @@
+"""`treelr-export verify`"""
+
+from pathlib import Path
+
+from .options import Data, Expect, Header, Layout, Missing, Models, Trust
+from .render import Json, progress, show
+
+
+def verify(
+    models: Models,
+    /,
+    *,
+    onnx: Path,
+    data: Data = None,
+    expect: Expect = None,
+    layout: Layout = None,
+    missing: Missing = None,
+    trust: Trust = False,
+    header: Header = None,
+    json: Json = False,
+) -> None:
+    """Check that an exported file scores as a model does.
+
+    Parameters
+    ----------
+    onnx
+        The exported file.
+    """
+    with progress("Loading") as update:
+        from treelr_export.export import verify
+
+        parity = verify(
+            models,
+            onnx,
+            data,
+            expect=expect,
+            layout=layout,
+            missing=missing,
+            trust=trust,
+            header=header,
+            progress=update,
+        )
+    show(parity, json)

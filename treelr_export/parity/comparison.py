@@ -1,0 +1,165 @@
+"""Run rows through the user's library and through every engine, and stop at the first block that disagrees."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from treelr_export.errors import ParityError
+from treelr_export.model import evaluate
+from treelr_export.model.arrays import Array, Bools, Dtype, Floats, Ints
+from treelr_export.model.columns import Rows, encode, positions
+from treelr_export.parity.bounds import ABSOLUTE, RELATIVE, Bounds, distance, margin_bounds
+from treelr_export.parity.edge_rows import LeafFinder
+from treelr_export.readers.source import Source, Verdict
+from treelr_export.wording import listing
+
+Engine = Callable[[Rows], Mapping[str, Array]]
+MAX_CELLS_SHOWN = 40
+
+
+class RoundingError(ParityError):
+    """The graph misses the bound, but float64 arithmetic on the same model would not."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    rows: Rows  # in the graph's input type
+    numbers: Ints | None  # where they stand among the user's rows, from 0; None if they are generated
+    matrix: Floats
+    verdict: Verdict
+    leaves: Ints
+
+
+class Comparison:
+    """Feed it blocks with `check`, and read the totals."""
+
+    def __init__(
+        self, source: Source, engines: Mapping[str, Engine], dtype: Dtype, bounds: Bounds, find_leaves: LeafFinder
+    ) -> None:
+        self.source, self.scorer, self.engines = source, source.scorer, engines
+        self.dtype, self.bounds, self.find_leaves = dtype, bounds, find_leaves
+        self.n_scored = self.n_unscored = self.n_leaves_compared = 0
+        self.worst_error = self.worst_relative_error = 0.0
+
+    def check(self, rows: Rows, numbers: Ints | None = None) -> None:
+        with np.errstate(all="ignore"):
+            batch = self._judge(Rows(np.ascontiguousarray(rows.numbers, self.dtype), rows.text), numbers)
+            verdict = batch.verdict
+            if verdict.leaves is not None:
+                self._check_leaves(batch, verdict.leaves)
+                self.n_leaves_compared += int(verdict.routed.sum())
+            expected, unscored = verdict.scores.astype(np.float64), ~verdict.scored
+            expected[unscored] = evaluate.scores(self.scorer, batch.matrix[unscored], batch.leaves[unscored])
+            scored = verdict.scored & np.isfinite(expected).all(axis=1)
+            self.n_scored += int(scored.sum())
+            self.n_unscored += int((~scored).sum())
+            for name, engine in self.engines.items():
+                self._check_outputs(batch, name, engine(batch.rows), expected, scored)
+
+    def _judge(self, rows: Rows, numbers: Ints | None) -> Batch:
+        widest = np.promote_types(self.dtype, self.scorer.dtype)
+        verdict = self.source.judge(Rows(rows.numbers.astype(widest), rows.text))
+        matrix = encode(self.scorer.columns, rows)
+        leaves = self.find_leaves(matrix)
+        # The quick leaf finder is trusted only where the library checks it.
+        unchecked = ~verdict.scored if verdict.leaves is None else ~verdict.routed
+        leaves[unchecked] = evaluate.leaves(self.scorer.forest, matrix[unchecked])
+        return Batch(rows, numbers, matrix, verdict, leaves)
+
+    def _check_outputs(
+        self, batch: Batch, engine: str, outputs: Mapping[str, Array], expected: Floats, scored: Bools
+    ) -> None:
+        scores = outputs["prediction" if self.scorer.classes is None else "probabilities"]
+        if scores.shape != expected.shape:
+            raise ParityError(
+                f"Parity failed: {engine} gives {scores.shape[1]} scores a row, and Python {expected.shape[1]}."
+            )
+        if "leaves" in outputs:
+            self._check_leaf_output(batch, engine, outputs["leaves"])
+        self._check_scores(batch, engine, scores, expected, scored)
+        if "label" in outputs:
+            self._check_labels(batch, engine, outputs["label"], expected)
+        if "margin" in outputs:
+            self._check_margins(batch, engine, outputs["margin"])
+
+    def _check_leaves(self, batch: Batch, theirs: Array) -> None:
+        ours = self.scorer.forest.leaf_id[batch.leaves]
+        differs = (ours != theirs) & batch.verdict.routed[:, None]
+        if differs.any():
+            row = int(differs.sum(axis=1).argmax())
+            tree = int(differs[row].argmax())
+            found = f"in tree {tree} it reaches leaf {ours[row, tree]}, and in Python leaf {theirs[row, tree]}"
+            raise ParityError(self._failure(batch, "the trees reach other leaves", differs.any(axis=1), row, found))
+
+    def _check_leaf_output(self, batch: Batch, engine: str, leaves: Array) -> None:
+        expected = self.scorer.forest.leaf_id[batch.leaves]
+        if leaves.shape != expected.shape:
+            raise ParityError(f"Parity failed: {engine} has {leaves.shape[1]} trees, and Python {expected.shape[1]}.")
+        if (wrong := (leaves != expected).any(axis=1)).any():
+            row = int(wrong.argmax())
+            tree = int((leaves[row] != expected[row]).argmax())
+            found = f"in tree {tree} it gives leaf {leaves[row, tree]}, where {expected[row, tree]} is right"
+            raise ParityError(self._failure(batch, f"{engine} gives other leaves", wrong, row, found))
+
+    def _check_scores(self, batch: Batch, engine: str, scores: Array, expected: Floats, scored: Bools) -> None:
+        error, bound = distance(scores, expected), self.bounds.around(expected)
+        strict = error <= bound
+        doubtful = np.flatnonzero(~strict.all(axis=1))
+        if len(doubtful):
+            exact = evaluate.scores(self.scorer, batch.matrix[doubtful], batch.leaves[doubtful])
+            library = expected[doubtful].astype(batch.verdict.scores.dtype)
+            bound[doubtful] = self.bounds.around(expected[doubtful], self.bounds.library_noise(library, exact))
+            excess = np.nan_to_num(error / bound, nan=np.inf)
+            if (wrong := (excess > 1).any(axis=1)).any():
+                row, output = map(int, np.unravel_index(excess.argmax(), excess.shape))
+                judge = "Python" if batch.verdict.scored[row] else "the plain evaluator (Python raises on this row)"
+                classes = self.scorer.classes
+                found = (
+                    f"{'the prediction' if classes is None else f'the probability of {classes[output]!r}'} is "
+                    f"{scores[row, output]:.9g}, and {judge} gives {expected[row, output]:.9g}; "
+                    f"they may differ by {bound[row, output]:.2g}"
+                )
+                only_rounding = (distance(exact, expected[doubtful]) <= bound[doubtful]).all()
+                kind = RoundingError if only_rounding else ParityError
+                raise kind(self._failure(batch, f"{engine} gives other scores", wrong, row, found))
+
+        self.worst_error = max(self.worst_error, float(error[scored].max(initial=0)))
+        if self.bounds.scale is None:
+            relative = np.where(strict & (error <= RELATIVE * expected), error / expected, 0)
+        else:
+            relative = error / bound * ABSOLUTE
+        self.worst_relative_error = max(self.worst_relative_error, float(np.nanmax(relative[scored], initial=0)))
+
+    def _check_labels(self, batch: Batch, engine: str, labels: Array, expected: Floats) -> None:
+        classes = np.array(self.scorer.classes, object)
+        classes = classes.astype(str) if labels.dtype.kind in "OU" else classes.astype(labels.dtype)
+        ranked = np.sort(expected, axis=1)
+        clear = ranked[:, -1] - ranked[:, -min(2, len(classes))] > 2 * ABSOLUTE
+        best = classes[expected.argmax(axis=1)]
+        if (wrong := clear & (labels != best)).any():
+            row = int(wrong.argmax())
+            found = f"the label is {labels[row]}, and the most probable class is {best[row]}"
+            raise ParityError(self._failure(batch, f"{engine} gives other labels", wrong, row, found))
+
+    def _check_margins(self, batch: Batch, engine: str, margins: Array) -> None:
+        """No library's margin is comparable in general, so the evaluator judges, by what would move a probability."""
+        expected = evaluate.margins(self.scorer, batch.matrix, batch.leaves)
+        if margins.shape != expected.shape:
+            raise ParityError(f"Parity failed: {engine} has {margins.shape[1]} margins, not {expected.shape[1]}.")
+        excess = (distance(margins, expected) / margin_bounds(expected)).max(axis=1)
+        if (wrong := ~(excess <= 1)).any():
+            row = int(excess.argmax())
+            found = f"the margin is {listing(margins[row].tolist())}, and should be {listing(expected[row].tolist())}"
+            raise RoundingError(self._failure(batch, f"{engine} gives other margins", wrong, row, found))
+
+    def _failure(self, batch: Batch, what: str, wrong: Bools, row: int, found: str) -> str:
+        columns, (numeric, text) = self.scorer.columns, positions(self.scorer.columns)
+        values = [*batch.rows.numbers[row].tolist(), *batch.rows.text[row]]
+        cells = [f"{columns[i].name}={value!r}" for i, value in sorted(zip(numeric + text, values, strict=True))]
+        whose = "generated rows" if batch.numbers is None else "of your rows"
+        which = "" if batch.numbers is None else f" (row {batch.numbers[row] + 1:,} of your data)"
+        return (
+            f"Parity failed against {self.source.judged_by}: {what} on {int(wrong.sum()):,} of a block of "
+            f"{len(wrong):,} {whose}.\nOn the worst row{which}, {found}:\n  {listing(cells, MAX_CELLS_SHOWN)}"
+        )
