@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from treelr_export.model.arrays import Array, Bools, Floats, round_down
-from treelr_export.model.forest import Tree
+from treelr_export.model.forest import Forest, Tree
 
 _OVERFLOW = 2.0**128  # where infinity stands when float32 rounds to the nearest
 
@@ -72,3 +72,11 @@ def with_sets(tree: Tree, splits: Mapping[int, SetSplit]) -> Tree:
         missing_right=missing_right ^ swap,
         sets={node: split.cuts for node, split in splits.items()},
     )
+
+
+def lost_labels(forest: Forest) -> list[int]:
+    """The columns with a numeric label that no float32 equals, so that float32 rows would all pass for unseen."""
+    node = np.repeat(np.arange(forest.n_nodes), forest.n_cuts)
+    is_label = (node[:-1] == node[1:]) & (forest.cuts[:-1] == just_below(forest.cuts[1:]))
+    lost = is_label & (to_float32(forest.cuts[1:]) != forest.cuts[1:])
+    return sorted({forest.features[feature].column for feature in np.unique(forest.feature[node[1:][lost]])})

@@ -20,9 +20,10 @@ _MISSING, _UNSEEN = -1, -2
 class Categories:
     """The labels of one column, in the order of the library's codes. An unseen label counts as missing."""
 
-    def __init__(self, name: str, labels: Sequence[Any], dtype: Dtype, *, saw_nan: bool = True) -> None:
+    def __init__(self, name: str, labels: Sequence[Any] | Array, dtype: Dtype, *, saw_nan: bool = True) -> None:
         """`saw_nan` is False where the library records that the column held no NaN in training."""
         self.labels = [label.item() if isinstance(label, np.number | np.bool_) else label for label in labels]
+        self._typed = labels if isinstance(labels, np.ndarray) else self.labels  # XGBoost insists on the same type
         blank = np.array([label is None or label == "" for label in self.labels], np.bool_)
         self._blank, self._named = np.flatnonzero(blank), np.flatnonzero(~blank)
         # Where training spelled a missing cell as None or "", and in no other way, an empty cell is that label.
@@ -93,7 +94,7 @@ class Categories:
     def _pandas_type(self) -> Any:
         import pandas as pd
 
-        return pd.CategoricalDtype(self.labels)
+        return pd.CategoricalDtype(self._typed)
 
 
 def _holds(dtype: Dtype, label: object) -> bool:

@@ -65,11 +65,8 @@ def _place(
     for found in (possible, _placings(label_lists, len(ranges), required, fills)):
         if len(found) == 1:
             return found[0]
-    doubt = (
-        next((f", such as {names[a]!r} or {names[b]!r}" for a, b in zip(*possible, strict=True) if a != b), "")
-        if possible
-        else ""
-    )
+    rivals = [(names[a], names[b]) for a, b in zip(*possible, strict=True) if a != b] if possible else []
+    doubt = ", such as {!r} or {!r}".format(*rivals[0]) if rivals else ""
     raise TreeLRError(
         f"LightGBM did not record which columns were pandas categories{doubt}. Make every category column unordered "
         "and leave categorical_feature at 'auto', or replace ordered ones with their codes, and refit."

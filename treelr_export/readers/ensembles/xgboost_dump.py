@@ -20,7 +20,7 @@ _INTEGERS = (
     *("categories", "categories_nodes", "categories_segments", "categories_sizes"),
 )
 _FLOATS = ("split_conditions", "base_weights", "leaf_weights")
-_UNSIGNED = {10: 8, 12: 16, 14: 32, 16: 64}  # type of label to its bits; XGBoost may write these as signed
+_LABEL_TYPES = {9: "int8", 10: "uint8", 11: "int16", 13: "int32", 15: "int64"}  # XGBoost cannot save the others
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,12 +107,10 @@ def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
     return Inputs(names, recorded is not None, categories)
 
 
-def _labels(name: str, encoding: dict[str, Any]) -> list[Any]:
+def _labels(name: str, encoding: dict[str, Any]) -> list[str] | Array:
     values = encoding["values"]
     if "offsets" not in encoding:
-        return (
-            [value % 2 ** _UNSIGNED[encoding["type"]] for value in values] if encoding["type"] in _UNSIGNED else values
-        )
+        return np.array(values).astype(_LABEL_TYPES[encoding["type"]])
     if not all(0 <= byte < 128 for byte in values):
         raise TreeLRError(
             f"Column {name!r} has labels outside ASCII. XGBoost stores those cut short and confuses them itself, so "
