@@ -1,12 +1,18 @@
 """Stand-ins for the classes and functions that a pickle names but that we will not run."""
 
+import copyreg
+from collections.abc import Iterable
 from typing import Any, ClassVar, NoReturn
 
 from treelr_export.errors import TreeLRError
 
 
-class Inert:
-    """An object whose class was never imported. Its saved attributes are in `vars(obj)`, and it has no methods.
+class _StandIn(type):
+    """Lets pickle be told that a stand-in cannot be saved. Otherwise it would import the module that one names."""
+
+
+class Inert(metaclass=_StandIn):
+    """An object whose class was never imported. Its saved attributes are in `vars(obj)`; it has none of its methods.
 
     Each name in a pickle gets a subclass of its own, with that `__module__` and `__qualname__`. A reference to a
     function or class is the subclass itself. State that is not a dict is the attribute `state`, arguments of
@@ -22,6 +28,20 @@ class Inert:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         refuse_call(type(self).inert_name)  # pickle rebuilds an object without __init__, so this is a call
+
+    def __setstate__(self, state: Any) -> None:
+        with_slots = isinstance(state, tuple) and len(state) == 2 and all(isinstance(s, dict | None) for s in state)
+        for part in state if with_slots else [state]:
+            vars(self).update(part or {} if isinstance(part, dict | None) else {"state": part})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        vars(self).setdefault("items", {})[key] = value
+
+    def extend(self, values: Iterable[Any]) -> None:
+        vars(self).setdefault("items", []).extend(values)
+
+    def append(self, value: Any) -> None:
+        self.extend([value])
 
     def __repr__(self) -> str:
         return f"<{type(self).inert_name}, not loaded>"
@@ -39,8 +59,19 @@ def inert_name(thing: object) -> str | None:
     return kind.inert_name if issubclass(kind, Inert) else None
 
 
+class UntrustedError(TreeLRError):
+    """Going on would run code that the user has not vouched for."""
+
+
 def refuse_call(name: str) -> NoReturn:
-    raise TreeLRError(
-        f"The model file would run {name}, which is not on the list of code known to be safe. "
+    raise UntrustedError(
+        f"The model file would run {name[:200]!r}, which is not on the list of code known to be safe. "
         "If you trust whoever made the file, pass --trust."
     )
+
+
+def _refuse_saving(kind: Any) -> NoReturn:
+    raise UntrustedError(f"The model holds {kind.inert_name!r}, which was not loaded. To save it again, pass --trust.")
+
+
+copyreg.pickle(_StandIn, _refuse_saving)
