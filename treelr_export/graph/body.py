@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treelr_export.graph.costs import TensorPlan
 from treelr_export.graph.links import kernel_link
 from treelr_export.graph.nodes import Graph, ints, value_info
-from treelr_export.graph.tensor_form import TensorForm
 from treelr_export.graph.tree_operator import tree_margins, widens_rows
 from treelr_export.model.arrays import Dtype, Floats
 from treelr_export.model.forest import Forest
@@ -28,8 +28,8 @@ class Core:
     dtype: Dtype
 
 
-def standard_scores(g: Graph, x: str, core: Core, form: TensorForm | None) -> str:
-    """The tree operator, or from `form.from_rows` rows up the tensor form."""
+def standard_scores(g: Graph, x: str, core: Core, plan: TensorPlan | None) -> str:
+    """The tree operator, or from `plan.from_rows` rows up the tensor form."""
 
     def linked(g: Graph, x: str, margins: str) -> str:
         if core.offsets:
@@ -40,13 +40,13 @@ def standard_scores(g: Graph, x: str, core: Core, form: TensorForm | None) -> st
     def by_trees(g: Graph, x: str) -> str:
         return linked(g, x, tree_margins(g, x, core.n_columns, core.forest, core.bias, core.dtype))
 
-    if form is None:
+    if plan is None:
         return _in_blocks(g, x, by_trees) if widens_rows(core.forest) else by_trees(g, x)
     few, many = g.nested(), g.nested()
     small = by_trees(few, x)
-    large = _in_blocks(many, x, lambda g, x: linked(g, x, form.margins(g, x, core.n_columns, core.bias)))
+    large = _in_blocks(many, x, lambda g, x: linked(g, x, plan.form.margins(g, x, core.n_columns, core.bias)))
     return g.If(
-        g.Less(g.Shape(x, end=1), ints(form.from_rows)),
+        g.Less(g.Shape(x, end=1), ints(plan.from_rows)),
         then_branch=few.to_proto([], [value_info(small, np.float32, None)]),
         else_branch=many.to_proto([], [value_info(large, np.float32, None)]),
     )

@@ -1,4 +1,4 @@
-"""Assemble the file: the front, one call of our operator, any tail, and the function that stands in for the operator."""
+"""Assemble the file: the front, one call of our operator, any tail, and the function that stands in for it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,11 +10,11 @@ from onnx import FunctionProto, GraphProto, ModelProto, ValueInfoProto, helper
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.body import Core, standard_scores
+from treelr_export.graph.costs import TensorPlan, plan_tensor_form
 from treelr_export.graph.front import Front
 from treelr_export.graph.links import KERNEL_LINKS, any_link, n_outputs_of
 from treelr_export.graph.nodes import IR_VERSION, OPSETS, Graph, value_info
 from treelr_export.graph.signature import Signature
-from treelr_export.graph.tensor_form import TensorForm, plan_tensor_form
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.pack.tables import pack
 from treelr_export.model.arrays import Dtype
@@ -41,11 +41,11 @@ def build_model(
     front = Front(g, scorer, dtype)
     x, n_columns, forest = front.tree_input()
     core = Core(forest, scorer.bias, IDENTITY, n_columns, offsets=False, dtype=dtype)
-    form = None if plain else plan_tensor_form(forest, scorer.n_margins, dtype)
+    plan = None if plain else plan_tensor_form(forest, scorer.n_margins, dtype)
     names, text = tuple(c.name for c in scorer.columns), tuple(c.name for c in scorer.columns if c.is_text)
-    signature = Signature(names, text, dtype, scorer.classes, named, (), source, form.from_rows if form else None)
+    signature = Signature(names, text, dtype, scorer.classes, named, (), source, plan.from_rows if plan else None)
 
-    operator = _Operator(g, form, plain)
+    operator = _Operator(g, plan, plain)
     scores, best, margins = _scores(g, x, core, scorer, front, operator, margin)
     outputs = [_output(g, scores, signature.scores, np.float32, n_outputs_of(scorer.link, scorer.n_margins))]
     if best:
@@ -71,14 +71,14 @@ def build_model(
 class _Operator:
     """Adds a call of our operator and keeps its function, or with `plain` adds the function's nodes themselves."""
 
-    def __init__(self, g: Graph, form: TensorForm | None, plain: bool) -> None:
-        self.g, self.form, self.plain = g, form, plain
+    def __init__(self, g: Graph, plan: TensorPlan | None, plain: bool) -> None:
+        self.g, self.plan, self.plain = g, plan, plain
         self.functions: list[FunctionProto] = []
 
     def __call__(self, x: str, core: Core, *, labels: bool) -> list[str]:
         body = self.g if self.plain else self.g.nested()
         features = x if self.plain else "features"
-        outputs = [standard_scores(body, features, core, self.form)]
+        outputs = [standard_scores(body, features, core, self.plan)]
         if labels:
             outputs.append(_best(body, outputs[0]))
         return outputs if self.plain else self.call(x, core, body, outputs)

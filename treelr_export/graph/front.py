@@ -1,18 +1,29 @@
 """What comes before the trees: text to codes, and the terms of the head that read columns directly."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
+from itertools import pairwise
 
 import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.nodes import ML, Graph, ints
-from treelr_export.model.arrays import Dtype, Floats, offsets
+from treelr_export.graph.signature import LABELS_OF
+from treelr_export.model.arrays import Array, Dtype, Floats, Ints, offsets
 from treelr_export.model.columns import UNSEEN, positions
 from treelr_export.model.evaluate import term_margins
 from treelr_export.model.forest import NO_INTERVAL, Forest
 from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer
+
+_JAVA_DIFFERS = re.compile("[\0\U00010000-\U0010ffff]")
+
+
+def _as_java_sends(label: str) -> bytes:
+    """onnxruntime's Java binding passes text as JNI's modified UTF-8, which spells NUL and emoji its own way."""
+    units = np.frombuffer(label.encode("utf-16-le"), "<u2").tolist()
+    return b"".join(chr(unit).encode("utf-8", "surrogatepass") if unit else b"\xc0\x80" for unit in units)
 
 
 class Front:
@@ -66,14 +77,17 @@ class Front:
         cells = self.g.columns("X_text", [self.text.index(column) for column in self._text_read], len(self.text))
         ids, first = [], 0
         for own, column in zip(self.g.split(cells, [1] * len(self._text_read)), self._text_read, strict=True):
-            keys = np.array([label.encode() for label in (*(self.scorer.columns[column].labels or ()), "")], object)
-            ids.append(self._encode(own, "keys_strings", keys, first))
-            first += len(keys) + 1
+            labels = (*(self.scorer.columns[column].labels or ()), "")
+            place = {label.encode(): index for index, label in enumerate(labels)}
+            place |= {_as_java_sends(label): index for index, label in enumerate(labels) if _JAVA_DIFFERS.search(label)}
+            keys, places = np.array(list(place), object), np.array(list(place.values()))
+            ids.append(self._encode(own, {"keys_strings": keys}, first + places, first + len(labels)))
+            self.g.nodes[-1].name = LABELS_OF + self.scorer.columns[column].name
+            first += len(labels) + 1
         return self.g.join(ids)
 
-    def _encode(self, x: str, kind: str, keys: Floats, first: int) -> str:
-        """`first` plus each value's place in `keys`, or plus their number if it is not there."""
-        attributes = {kind: keys, "values_int64s": first + np.arange(len(keys)), "default_int64": first + len(keys)}
+    def _encode(self, x: str, keys: dict[str, Array], values: Ints, otherwise: int) -> str:
+        attributes = {**keys, "values_int64s": values, "default_int64": otherwise}
         return self.g.add("LabelEncoder", [x], attributes, domain=ML)[0]
 
     def _sum_of_rows(self, table: Floats, ids: str) -> str:
@@ -92,8 +106,10 @@ class Front:
         keys = g.split(g.cast(g.Mul(x, scales), np.int64), [1] * len(terms))
         found = g.join(
             [
-                self._encode(key, "keys_int64s", (own[:-2] * scale).astype(np.int64), int(start))
-                for key, own, scale, start in zip(keys, labels, scales, first, strict=False)
+                self._encode(
+                    key, {"keys_int64s": (own[:-2] * scale).astype(np.int64)}, np.arange(start, end - 2), start
+                )
+                for key, own, scale, (start, end) in zip(keys, labels, scales, pairwise(first.tolist()), strict=True)
             ]
         )
         otherwise = g.Sub(first[1:] - 1, g.cast(g.Equal(x, x), np.int64))  # the row for unseen values, or for NaN

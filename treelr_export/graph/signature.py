@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,10 +15,11 @@ from onnx import ModelProto, TensorProto
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Dtype
-from treelr_export.model.columns import Rows
+from treelr_export.model.columns import Column, Rows
 from treelr_export.model.scorer import ClassLabel
 
 FORMAT_VERSION = 1
+LABELS_OF = "labels of "  # with a column's name, the name of the node that looks up its labels
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 
 
@@ -35,6 +37,17 @@ def load_model(model: ModelLike) -> ModelProto:
         ) from error
     Signature.of(model, name)
     return model
+
+
+def columns_of(proto: ModelProto) -> tuple[Column, ...]:
+    """The file's columns in the source model's order, each text column with the labels that the graph knows."""
+    signature = Signature.of(proto)
+    labels: dict[str, tuple[str, ...]] = dict.fromkeys(signature.text, ())
+    for node in proto.graph.node:
+        if node.name.startswith(LABELS_OF):
+            keys = takewhile(bool, (key for attribute in node.attribute for key in attribute.strings))
+            labels[node.name.removeprefix(LABELS_OF)] = tuple(key.decode(errors="replace") for key in keys)
+    return tuple(Column(name, labels.get(name)) for name in signature.names)
 
 
 @dataclass(frozen=True, eq=False)

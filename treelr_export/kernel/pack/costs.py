@@ -1,6 +1,5 @@
 """Which engine takes how many rows, from an estimate of each one's cycles. The estimate reads only the model."""
 
-
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.isa import ISAS
 from treelr_export.kernel.pack.bands import Binning

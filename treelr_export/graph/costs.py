@@ -1,0 +1,19 @@
+"""Whether the tensor form beats the tree operator on a model, and from how many rows. It reads only the model."""
+
+from dataclasses import dataclass
+
+from treelr_export.graph.tensor_form import TensorForm
+from treelr_export.model.arrays import Dtype
+from treelr_export.model.forest import Forest
+
+
+@dataclass(frozen=True, eq=False)
+class TensorPlan:
+    form: TensorForm
+    from_rows: int
+
+
+def plan_tensor_form(forest: Forest, n_margins: int, dtype: Dtype) -> TensorPlan | None:
+    if forest.n_nodes == forest.n_trees or forest.n_nodes > 200 * forest.n_trees or forest.n_nodes > 200_000:
+        return None
+    return TensorPlan(TensorForm(forest, n_margins, dtype), 256)
