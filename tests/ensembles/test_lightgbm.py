@@ -136,9 +136,9 @@ def test_labels_that_float32_cannot_hold_are_found():
     assert lost_labels(assert_same_as_user(fitted("LGBM", table, depth=5), table).scorer.forest) == [2]
 
 
-@pytest.mark.parametrize(("field", "message"), [("left_child", "same node"), ("threshold", "not a number")])
+@pytest.mark.parametrize(("field", "message"), [("right_child", "same node"), ("threshold", "not a number")])
 def test_damaged_trees_are_refused_before_they_run(field, message):
-    value = -1 if field == "left_child" else "nan"
+    value = -1 if field == "right_child" else "nan"
     text = re.sub(r"tree_sizes=.*\n", "", fitted("LGBM").booster_.model_to_string())
     text = re.sub(rf"{field}=\S+", f"{field}={value}", text, count=1)
     with pytest.raises(TreeLRError, match=f"The model is damaged: .*{message}"):

@@ -19,7 +19,7 @@ _INTEGERS = (
     *("left_children", "right_children", "split_indices", "split_type", "default_left"),
     *("categories", "categories_nodes", "categories_segments", "categories_sizes"),
 )
-_FLOATS = ("split_conditions", "base_weights", "leaf_weights")
+_FLOATS = ("split_conditions", "base_weights", "leaf_weights", "sum_hessian")
 _LABEL_TYPES = {9: "int8", 10: "uint8", 11: "int16", 13: "int32", 15: "int64"}  # XGBoost cannot save the others
 
 

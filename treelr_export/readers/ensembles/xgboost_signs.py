@@ -17,6 +17,7 @@ from treelr_export.readers.ensembles.xgboost import recorded_missing
 from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
 
 _GAPS = np.float32(1e-5), np.float32(1e-6)  # of the hist and approx methods, and of exact
+_MOSTLY = 0.8
 _SMALL = np.arange(128, dtype=np.float32)  # the integers beside which float32 can show a gap
 
 
@@ -71,7 +72,7 @@ def shows_signs(model: Any) -> bool:
     if keeps_missing and saved.inputs.named:  # fitted on a data frame, which XGBoost never takes as sparse
         return False
     columns = list(_by_column(saved))
-    if not any(splits.tell_present_from_absent() for splits in columns):
+    if not any(splits.tell_present_from_absent() for splits in columns) and not _mostly_absent(saved):
         return False
     return not (keeps_missing and _zeros_were_values(columns))
 
@@ -80,10 +81,24 @@ def _zeros_were_values(columns: list[_Splits]) -> bool:
     """A threshold lies on a value that occurred, or with the exact method halfway to the one below."""
     if any(not len(splits.inner) for splits in columns):  # a one-hot column, whatever the others stored
         return False
-    if any(splits.count_from(0) or splits.count_from(0.5) for splits in columns):
+    if any(splits.count_from(0) for splits in columns):
         return True
-    # A threshold of 1 has 0 below it, or else -1. One column may be signed, but hardly most.
-    return 2 * sum(splits.count_from(1) and splits.inner[0] == 1 for splits in columns) > len(columns)
+    # A lowest threshold of 0.5 or 1 has 0 below it, or else -1. One column may be signed, but hardly most.
+    from_zero = [splits.inner[0] in (0.5, 1) and splits.count_from(float(splits.inner[0])) for splits in columns]
+    return 2 * sum(from_zero) > len(columns)
+
+
+def _mostly_absent(saved: Dump) -> bool:
+    """Whether missing values go both ways, and nearly always with nearly all of the rows, as if they were the rows."""
+    shares, sides = [], set()
+    for tree in saved.trees:
+        splits = np.flatnonzero((tree["left_children"] >= 0) & (tree["split_type"] == 0))
+        left, weight = tree["default_left"][splits] != 0, tree["sum_hessian"]
+        child = np.where(left, tree["left_children"][splits], tree["right_children"][splits])
+        shares.append([weight[child].sum(), weight[splits].sum()])
+        sides.update(left.tolist())
+    with_missing, total = np.sum(shares, axis=0) if shares else (0, 0)
+    return len(sides) == 2 and bool(with_missing > _MOSTLY * total)
 
 
 def _by_column(saved: Dump) -> Iterator[_Splits]:
