@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 from treelr_export.errors import TreeLRError
 from treelr_export.given import Given, load, sample_of
 from treelr_export.golden import N_ORDINARY_ROWS
-from treelr_export.graph.signature import Signature, load_model
+from treelr_export.graph.signature import Signature, columns_of, load_model
 from treelr_export.inputs import to_rows
 from treelr_export.inspection import golden_entries
 from treelr_export.model.columns import Rows
@@ -196,7 +196,7 @@ def _run(call: Callable[[Any], Any], inputs: Iterator[Any], seconds: float, min_
 def _pool(proto: onnx.ModelProto, X: Any, header: bool | None, n_rows: int) -> tuple[Rows, str]:
     signature, rng = Signature.of(proto), np.random.default_rng(0)
     if X is not None:
-        rows = sample_of(X, header).rows(signature.columns, signature.named)
+        rows = sample_of(X, header).rows(columns_of(proto), signature.named)
         rows, origin = rows[np.resize(rng.permutation(len(rows)), n_rows)], "taken from your data"
     elif entries := golden_entries(proto):
         rows = to_rows([entry["cells"] for entry in entries], names=signature.names, text=signature.text)
@@ -211,16 +211,10 @@ def _pool(proto: onnx.ModelProto, X: Any, header: bool | None, n_rows: int) -> t
         return Rows(np.ascontiguousarray(rows.numbers, signature.dtype), rows.text), origin
 
 
-def _scores_output(signature: Signature) -> str:
-    return "prediction" if signature.classes is None else "probabilities"
-
-
 def _session(proto: onnx.ModelProto, threads: int, *, plugin: bool) -> Contender:
     signature, session = Signature.of(proto), open_session(proto, threads=threads, plugin=plugin)
     timed = f"InferenceSession.run on onnxruntime {onnxruntime.__version__}" + " with the kernel library" * plugin
-    return Contender(
-        PLUGIN if plugin else STOCK, timed, signature.feed, partial(session.run, [_scores_output(signature)])
-    )
+    return Contender(PLUGIN if plugin else STOCK, timed, signature.feed, partial(session.run, [signature.scores]))
 
 
 def _predictor(proto: onnx.ModelProto, threads: int) -> Contender:
@@ -235,12 +229,12 @@ def _python(given: Given, signature: Signature, trial: Rows) -> Contender:
     """The model's own method where it has one that takes these rows, and otherwise its parts in turn."""
     model, trust = load(given.model, given.trust)
     method = "predict" if signature.classes is None else "predict_proba"
-    numeric = [name for name in signature.names if name not in signature.text]
+    numeric = signature.numeric
 
     def native(rows: Rows) -> Any:
         if not signature.named and not signature.text:
             return rows.numbers
-        text = pd.DataFrame(rows.text, columns=[name for name in signature.names if name in signature.text])
+        text = pd.DataFrame(rows.text, columns=signature.text)
         return pd.DataFrame(rows.numbers, columns=numeric).join(text.mask(text == ""))[list(signature.names)]
 
     try:
