@@ -48,9 +48,9 @@ def export(model: Any, X: Any, folder: Path) -> str:
     if done.returncode:
         return f"exit {done.returncode}: {' '.join(done.stderr.split())[:300]} | | | |"
     parity = json.loads(done.stdout)["parity"]
-    leaves = parity["coverage"]["leaves"]
+    hit, possible = parity["coverage"]["leaves"].values()
     return (
-        f"{parity['n_given_checked']:,} | {parity['n_generated_rows']:,} | {leaves['hit']:,} of {leaves['possible']:,} | "
+        f"{parity['n_given_checked']:,} | {parity['n_generated_rows']:,} | {hit:,} of {possible:,} | "
         f"{parity['worst_error']:.1e} | {parity['worst_relative_error']:.1e}"
     )
 

@@ -35,15 +35,17 @@ class Given:
 
     def read(self) -> tuple[Source, Rows | None]:
         """The model, and the user's rows for its columns."""
-        if self.expect is not None and self.X is None:
-            raise TreeLRError("--expect holds scores, but not the rows that they belong to. Pass those with --data.")
+        expect = self.expected_scores()
         model, trust = load(self.model, self.trust)
         sample = None if self.X is None else sample_of(self.X, self.header)
-        expect = None if self.expect is None else self._scores()
         source = read_model(model, sample=sample, expect=expect, layout=self.layout, missing=self.missing, trust=trust)
         return source, None if sample is None else sample.rows(source.scorer.columns, source.named)
 
-    def _scores(self) -> Array:
+    def expected_scores(self) -> Array | None:
+        if self.expect is None:
+            return None
+        if self.X is None:
+            raise TreeLRError("--expect holds scores, but not the rows that they belong to. Pass those with --data.")
         if _is_path(self.expect):
             return read_scores(self.expect, n_rows=self._count_rows())
         try:
