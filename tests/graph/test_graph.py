@@ -12,7 +12,6 @@ from treelr_export.model import evaluate
 from treelr_export.model import link as links
 from treelr_export.model.columns import Column, decode, encode
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine, Branches, Interpolate
-from treelr_export.model.precision import widen
 from treelr_export.model.prune import prune
 from treelr_export.model.scorer import LabelTerm, NumberTerm
 from treelr_export.sessions import open_session
@@ -124,14 +123,13 @@ def test_text_columns_and_terms(link, dtype):
     assert_graph_is_the_scorer(*with_text_and_terms(link), dtype)
 
 
-def test_a_widened_scorer_keeps_digits_that_float32_sums_lose():
+def test_wide_sums_keep_digits_that_float32_sums_lose():
     scorer = random_scorer(0, n_trees=40)
     noise = np.random.default_rng(0).normal(size=scorer.forest.values.shape)
     values = noise + np.where(scorer.forest.tree_of_leaf % 2, 1e5, -1e5)[:, None]
     scorer = replace(scorer, forest=scorer.forest.with_values(values))
     rows = random_rows(scorer, 300, "float32")
-    np.testing.assert_allclose(evaluate.scores(widen(scorer), rows), evaluate.scores(scorer, rows), atol=1e-8)
-    assert_graph_is_the_scorer(widen(scorer), rows, "float32", atol=1e-6)
+    assert_graph_is_the_scorer(scorer, rows, "float32", atol=1e-6, wide=True, margin=True)
 
 
 def test_pruning_keeps_the_margins_and_drops_what_an_l1_head_zeroes():

@@ -20,6 +20,7 @@ from treelr_export.kernel.pack.tables import pack
 from treelr_export.model.arrays import Dtype
 from treelr_export.model.forest import Tree, build_forest
 from treelr_export.model.link import IDENTITY
+from treelr_export.model.precision import split_values
 from treelr_export.model.scorer import Scorer
 
 MAX_FILE_BYTES = 2**31 - 1
@@ -34,14 +35,16 @@ def build_model(
     leaves: bool = False,
     margin: bool = False,
     plain: bool = False,
+    wide: bool = False,
 ) -> ModelProto:
-    """The same arguments always give the same bytes."""
+    """The same arguments always give the same bytes. `wide` sums the trees at twice the precision, more slowly."""
     _check_size(_least_bytes(scorer, dtype, plain))
     g = Graph()
     front = Front(g, scorer, dtype)
     x, n_columns, forest = front.tree_input()
-    core = Core(forest, scorer.bias, IDENTITY, n_columns, offsets=False, dtype=dtype)
-    plan = None if plain else plan_tensor_form(forest, scorer.n_margins, dtype)
+    n_sums = scorer.n_margins * (1 + wide)
+    core = Core(split_values(forest) if wide else forest, np.zeros(n_sums), IDENTITY, n_columns, False, dtype)
+    plan = None if plain else plan_tensor_form(core.forest, n_sums, dtype)
     names, text = tuple(c.name for c in scorer.columns), tuple(c.name for c in scorer.columns if c.is_text)
     signature = Signature(names, text, dtype, scorer.classes, named, (), source, plan.from_rows if plan else None)
 
@@ -101,15 +104,18 @@ def _scores(
     Where the kernel has the link, the operator does everything, and the terms come in as extra columns.
     Otherwise it gives the trees' sums, and the rest follows in float64.
     """
-    classify, no_bias = scorer.classes is not None, np.zeros(scorer.n_margins)
-    if scorer.link in KERNEL_LINKS and not margin:
-        core = replace(core, link=scorer.link)
+    classify, wide = scorer.classes is not None, len(core.bias) > scorer.n_margins
+    if scorer.link in KERNEL_LINKS and not margin and not wide:
         if scorer.terms:
             x = g.join([x, front.term_sum() if core.dtype == "float64" else g.cast(front.term_sum(), core.dtype)])
-            core = replace(core, bias=no_bias, n_columns=core.n_columns + scorer.n_margins, offsets=True)
-        outputs = operator(x, core, labels=classify)
+            core = replace(core, n_columns=core.n_columns + scorer.n_margins, offsets=True)
+        else:
+            core = replace(core, bias=scorer.bias)
+        outputs = operator(x, replace(core, link=scorer.link), labels=classify)
         return outputs[0], outputs[1] if classify else None, None
-    sums = g.cast(operator(x, replace(core, bias=no_bias), labels=False)[0], np.float64)
+    sums = g.cast(operator(x, core, labels=False)[0], np.float64)
+    if wide:
+        sums = g.MatMul(sums, np.repeat(np.eye(scorer.n_margins), 2, axis=0))
     margins = g.Add(sums, front.term_sum() if scorer.terms else scorer.bias.astype(np.float64))
     scores = g.cast(any_link(g, margins, scorer.n_margins, scorer.link), np.float32)
     return scores, _best(g, scores) if classify else None, g.cast(margins, np.float32) if margin else None

@@ -12,7 +12,7 @@ from treelr_export.model.forest import Forest
 
 
 def leaf_finder(forest: Forest, n_columns: int) -> Callable[[Array], Ints]:
-    """A function equal to `evaluate.leaves(forest, matrix)`: each tree adds its leaf's number to a margin of its own."""
+    """Equal to `evaluate.leaves(forest, matrix)`: each tree adds its leaf's number to a margin of its own."""
     first, margin = forest.leaf_start[:-1], np.arange(forest.n_trees)
     numbers = (np.arange(forest.n_leaves) - first[forest.tree_of_leaf]).astype(np.float64)[:, None]
     kernels = []

@@ -14,7 +14,7 @@ from treelr_export.errors import TreeLRError
 from treelr_export.files.atomic import replacing
 from treelr_export.kernel.cache import cache_folder
 from treelr_export.kernel.emit.core import emit_core
-from treelr_export.kernel.emit.plugin import ENTRY, emit_plugin
+from treelr_export.kernel.emit.plugin import emit_plugin
 from treelr_export.kernel.isa import isas_for
 from treelr_export.kernel.jit import object_code
 
@@ -27,11 +27,18 @@ class _System:
     flags: tuple[str, ...]
 
 
-# nodelete: Java's SessionOptions.close() unloads the library, even under live sessions.
+# nodelete is how the library stays loaded on Linux; see `emit.plugin._stay_loaded`.
 _SYSTEMS = {
-    "linux": _System("unknown-linux-gnu", "linux-gnu", "libtreelr.so", ("-nostdlib", "-Wl,-z,nodelete", "-Wl,-z,defs")),
+    "linux": _System(
+        "unknown-linux-gnu",
+        "linux-gnu",
+        "libtreelr.so",
+        ("-nostdlib", "-Wl,-z,nodelete", "-Wl,-z,defs", "-Wl,-Bsymbolic"),
+    ),
     "macos": _System("apple-macosx11.0", "macos", "libtreelr.dylib", ()),
-    "windows": _System("pc-windows-gnu", "windows-gnu", "treelr.dll", ()),
+    "windows": _System(
+        "pc-windows-gnu", "windows-gnu", "treelr.dll", ("-nostdlib", "-lkernel32", "-Wl,--entry=DllMain")
+    ),
 }
 _SPELLINGS = {
     "amd64": "x86_64",
@@ -82,18 +89,17 @@ def _linker(arch: str, system: str, *, native: bool) -> list[str]:
         return [compiler]
     if importlib.util.find_spec("ziglang"):
         return [sys.executable, "-m", "ziglang", "cc", "-target", f"{arch}-{_SYSTEMS[system].zig}"]
+    other = ", or install a C compiler" if native and system != "windows" else ""
     raise TreeLRError(
         f"Building the kernel library for {arch}-{system} needs a linker, and none was found. Run `pip install ziglang`"
-        f"{', or install a C compiler' if native and system != 'windows' else ''}. Export and Predictor work without it."
+        f"{other}. Export and Predictor work without it."
     )
 
 
 def _link(linker: list[str], arch: str, system: str, folder: Path) -> Path:
     triple, library = f"{arch}-{_SYSTEMS[system].triple}", folder / _SYSTEMS[system].file_name
     isas = isas_for(triple)
-    plugin = emit_plugin(isas)
-    if system == "windows":
-        plugin.get_global(ENTRY).linkage = "dllexport"
+    plugin = emit_plugin(isas, system)
     objects = []
     for name, module, isa in [("plugin", plugin, isas[-1]), *((isa.name, emit_core(isa), isa) for isa in isas)]:
         objects.append(folder / f"{name}.o")

@@ -37,7 +37,7 @@ class Tests:
         return np.arange(*ends) + self.n_thresholds
 
     def flips(self, sets: Ints) -> tuple[Array, Ints, Ints]:
-        """The sorted cuts of these set tests; then, for each cut of each test, its test's place in `sets` and its own."""
+        """These set tests' sorted cuts; then, for each cut of each test, its test's place in `sets` and its own."""
         own = [self.set_cuts[test - self.n_thresholds] for test in sets]
         cuts, place = np.unique(np.concatenate(own), return_inverse=True)
         return cuts, np.repeat(np.arange(len(sets)), [len(part) for part in own]), place

@@ -17,7 +17,6 @@ from treelr_export.kernel.emit.state import ALLOCATOR, JOB, TABLES_AT, Tables
 from treelr_export.kernel.isa import AVX2, AVX512, Isa
 from treelr_export.model.arrays import Dtype
 
-ENTRY = "RegisterCustomOps"
 _API_VERSION = 17  # the first with KernelContext_ParallelFor
 _API = {  # places in OrtApi, a table of functions that only ever grows
     "CreateStatus": 0,
@@ -74,7 +73,7 @@ class _OrtFunction(Builder):
             self.ret(self.raw("CreateStatus", self.value(_INVALID_ARGUMENT, I32), text))
 
 
-def emit_plugin(isas: Sequence[Isa]) -> Any:
+def emit_plugin(isas: Sequence[Isa], system: str) -> Any:
     """The library's own module. It is linked with `emit_core` of each of `isas`."""
     module = ir.Module("treelr_plugin")
     allocate, release = _emit_allocator(module)
@@ -88,7 +87,8 @@ def emit_plugin(isas: Sequence[Isa]) -> Any:
                 _custom_op(module, dtype, labels, create, _emit_compute(module, dtype, labels, task), destroy)
             )
 
-    b = _OrtFunction(module, ENTRY, [PTR, PTR], PTR, public=True)
+    b = _OrtFunction(module, "RegisterCustomOps", [PTR, PTR], PTR, public=True)
+    _stay_loaded(b, system)
     b.api = b.call(b.args[1].load(PTR), b.value(_API_VERSION, I32), result=PTR)  # OrtApiBase.GetApi
     with b.when(b.api.equals(0)):
         b.ret(0)  # the runtime is too old: register nothing, and the standard body runs
@@ -99,7 +99,23 @@ def emit_plugin(isas: Sequence[Isa]) -> Any:
         b.check("CustomOpDomain_Add", domain, b.address_of(operator))
     b.check("AddCustomOpDomain", b.args[0], domain)
     b.ret(0)
+    if system == "windows":  # what a C runtime would otherwise supply
+        b.function.linkage = "dllexport"
+        Builder(module, "DllMain", [PTR, I32, PTR], I32, public=True).ret(1)
+        ir.GlobalVariable(module, I32, "_fltused").initializer = I32(0)
     return module
+
+
+def _stay_loaded(b: Builder, system: str) -> None:
+    """Java's `SessionOptions.close()` unloads the library even under live sessions, so it pins itself in memory."""
+    found = b.stack(PTR, 4)
+    if system == "windows":
+        pin_from_address = b.value(0x1 | 0x4, I32)
+        b.call("GetModuleHandleExW", pin_from_address, b.address_of(b), found, result=I32)
+    elif system == "macos":
+        with b.when(b.call("dladdr", b.address_of(b), found, result=I32).differs(0)):
+            lazy_no_delete = b.value(0x1 | 0x80, I32)
+            b.call("dlopen", found.load(PTR), lazy_no_delete, result=PTR)
 
 
 def _emit_allocator(module: Any) -> tuple[Builder, Builder]:

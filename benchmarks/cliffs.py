@@ -1,0 +1,114 @@
+"""Models and inputs that could fall off the fast path, each beside the fastest peer that can run it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import OneHotEncoder
+
+from benchmarks import datasets
+from benchmarks.clock import markdown
+from benchmarks.peers import OURS, fastest_peer, lead, race
+from benchmarks.rivals import Rival, rivals
+from benchmarks.shapes import SHAPES, Case, boosted, numeric, parser
+from treelr_export.model.columns import Column
+from treelr_export.model.scorer import LabelTerm
+from treelr_export.readers.source import Verdict
+
+SIZES = (1, 16, 128, 1024)
+
+
+def with_head(name: str, trees: object, x: object, y: object, work: Path) -> Case:
+    folder = work / name.replace(" ", "_")
+    if not (folder / "model.joblib").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        leaves = trees.fit(x, y).apply(x).reshape(len(y), -1)
+        encoder = OneHotEncoder(handle_unknown="ignore").fit(leaves)
+        head = LogisticRegression(C=0.001, max_iter=20).fit(encoder.transform(leaves), y)
+        joblib.dump((trees, encoder, head), folder / "model.joblib")
+    return Case(name, joblib.load(folder / "model.joblib"), x, y, folder)
+
+
+def id_term(trees: Case) -> tuple[Case, list[Rival]]:
+    """Trees plus a weight for each of a million IDs. No peer has such a term, so each gets a dict for it."""
+    rng, source = np.random.default_rng(0), trees.source
+    labels, weights = tuple(f"user{index}" for index in range(1_000_000)), rng.normal(0, 0.1, 1_000_000)
+    frame = pd.DataFrame(trees.rows, columns=[column.name for column in source.scorer.columns])
+    frame["user"] = [labels[index] for index in rng.integers(len(labels), size=len(frame))]
+    odds = dict(zip(labels, np.exp(weights).tolist(), strict=True))
+
+    def adjusted(p: object, users: object) -> object:
+        raised = p * np.array([odds.get(user, 1.0) for user in users])
+        return raised / (raised + 1 - p)
+
+    def judge(rows: object) -> Verdict:
+        p = adjusted(trees.model.predict(rows.numbers), rows.text[:, 0])
+        return Verdict(np.c_[1 - p, p], None, p == p, p == p)
+
+    term = LabelTerm(frame.shape[1] - 1, np.arange(1e6), weights[:, None], np.zeros(1), np.zeros(1))
+    scorer = replace(source.scorer, columns=(*source.scorer.columns, Column("user", labels)), terms=(term,))
+    case = replace(trees, name="a million-label ID term", rows=frame)
+    case.source = replace(source, scorer=scorer, judge=judge, named=True)
+
+    def from_frame(rival: Rival) -> Rival:
+        def scores(rows: object) -> object:
+            p = rival.scores(rival.prepare(rows.iloc[:, :-1].to_numpy()))
+            return adjusted(p.reshape(len(rows), -1)[:, -1], rows["user"].tolist())
+
+        return Rival(rival.name, scores)
+
+    return case, [from_frame(rival) for rival in rivals(trees) if not rival.own_clock]
+
+
+def cases(data: Path, work: Path) -> Iterator[Case]:
+    (x, y), rng, usual = numeric("credit", data), np.random.default_rng(0), SHAPES["100 x depth 6"]
+    yield replace(boosted("float64 input", x.astype(float), y, usual, work), dtype="float64")
+    yield boosted("20% NaN", np.where(rng.random(x.shape) < 0.2, np.nan, x), y, usual, work)
+    flights, late = (part[:60_000] for part in numeric("flights", data))
+    yield boosted("category sets", flights, late, usual, work, categories=[6, 7, 8, 9, 10])
+    frame, target = datasets.load("adult", data)
+    yield boosted(
+        "text columns",
+        frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category")),
+        target,
+        usual,
+        work,
+    )
+    yield boosted(
+        "26 classes", *numeric("letter", data), (50, -1, 31), work, objective="multiclass", num_class=26, lambda_l2=1
+    )
+    wide = rng.normal(size=(8000, 1000)).astype(np.float32)
+    yield boosted("1,000 features", wide, (wide @ rng.normal(size=1000) > 0).astype(int), usual, work, max_bin=63)
+    higgs, signal = numeric("higgs", data)
+    yield with_head(
+        "exact splits", GradientBoostingClassifier(n_estimators=300, max_depth=6, max_features=6), higgs, signal, work
+    )
+    yield with_head("unbounded depth", RandomForestClassifier(100, random_state=0), x, y, work)
+    yield boosted("5,000 trees", x, y, (5000, -1, 16), work, learning_rate=0.02, use_missing=False)
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", default="", help="run the cases whose names hold this")
+    options, rows = arguments.parse_args(), []
+
+    def run(case: Case, others: list[Rival]) -> None:
+        results = race(case, others, SIZES, options.seconds).values()
+        rows.append([case.name, *(f"{t[OURS]:,.0f} ns, {lead(t):.1f}x {fastest_peer(t)}" for t in results)])
+
+    for case in cases(options.data, options.work):
+        if options.only in case.name:
+            run(case, list(rivals(case)))
+    if options.only in "a million-label ID term":
+        x, y = numeric("credit", options.data)
+        run(*id_term(boosted("credit 100 x depth 6", x, y, SHAPES["100 x depth 6"], options.work, use_missing=False)))
+    print(markdown(["Time a row, at batch", *SIZES], rows))
+
+
+if __name__ == "__main__":
+    main()
