@@ -1,0 +1,88 @@
+"""The frozen model under the learner: which models qualify, and their margins on new rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model import evaluate
+from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.model.columns import Rows, encode, positions
+from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine
+from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer, Term
+from treelr_export.training.online.learners import BOPR
+
+MAX_LEAF_VALUES = 20_000_000  # the state holds 192 bytes for each
+
+
+def unscaled(scorer: Scorer) -> Scorer:
+    """Preserves the scores. Where the link starts by scaling every margin alike, the scale moves into the weights."""
+    if not scorer.link or not isinstance(step := scorer.link[0], Affine):
+        return scorer
+    scale = step.matrix[0, 0]
+    if not np.array_equal(step.matrix, scale * np.eye(scorer.n_margins)):
+        return scorer
+
+    def scaled(term: Term) -> Term:
+        term = replace(term, weights=term.weights * scale, if_missing=term.if_missing * scale)
+        return replace(term, if_unseen=term.if_unseen * scale) if isinstance(term, LabelTerm) else term
+
+    forest = replace(scorer.forest, values=scorer.forest.values * scale)
+    terms, bias = tuple(map(scaled, scorer.terms)), scorer.bias * scale + step.bias
+    return unscaled(replace(scorer, forest=forest, bias=bias, terms=terms, link=scorer.link[1:]))
+
+
+def check_base(scorer: Scorer, learner: str | None) -> None:
+    if scorer.classes is None:
+        raise TreeLRError("The model is a regressor, but only classifiers are updated online. Train it again instead.")
+    if scorer.link not in (LOGISTIC, SOFTMAX):
+        raise TreeLRError(
+            "Only a model whose probabilities are the sigmoid or softmax of a sum can be updated online. This one "
+            "averages, calibrates or normalises its scores. Put a LogisticRegression on its leaves, or train it again."
+        )
+    if learner == BOPR and scorer.n_margins > 1:
+        raise TreeLRError(f"BOPR learns two classes, but the model has {len(scorer.classes)}. Choose another learner.")
+    if scorer.forest.values.size > MAX_LEAF_VALUES:
+        raise TreeLRError(
+            f"The model has {scorer.forest.values.size:,} leaf weights, but at most {MAX_LEAF_VALUES:,} can be "
+            "updated online. Train fewer or shallower trees."
+        )
+
+
+def check_scorable(scorer: Scorer, rows: Rows, row_numbers: Array | None = None) -> None:
+    """Refuse a row whose margin is not finite: one step on it would ruin every weight that it reaches."""
+    for term in scorer.terms:
+        if not isinstance(term, NumberTerm):
+            continue
+        values = column_values(scorer, rows, term.column)
+        if len(bad := np.flatnonzero(~np.isfinite(evaluate.term_margins(term, values)).all(axis=1))):
+            found = "is empty" if np.isnan(values[bad[0]]) else f"holds {values[bad[0]]}"
+            row = bad[0] + 1 if row_numbers is None else row_numbers[bad[0]]
+            raise TreeLRError(
+                f"Column {scorer.columns[term.column].name!r} {found} in row {row}, but the model's head needs a "
+                "finite number there. Fill the cell in, or remove the row."
+            )
+
+
+def column_values(scorer: Scorer, rows: Rows, column: int) -> Array:
+    """One column of the rows as the graph reads it: text, or numbers rounded to the input type."""
+    numeric, text = positions(scorer.columns)
+    if column in text:
+        return rows.text[:, text.index(column)]
+    with np.errstate(over="ignore"):
+        return rows.numbers[:, numeric.index(column)].astype(scorer.dtype).astype(np.float64) + 0.0
+
+
+def matrix_of(scorer: Scorer, rows: Rows) -> Floats:
+    with np.errstate(over="ignore"):
+        numbers = rows.numbers.astype(scorer.dtype, copy=False)
+    return encode(scorer.columns, Rows(numbers, rows.text)) if rows.text.size else np.asarray(numbers, np.float64, "C")
+
+
+def margins_of(scorer: Scorer, matrix: Floats, reached: Ints) -> Floats:
+    """`evaluate.margins`, but with one gather for all the trees where each adds to every margin."""
+    if scorer.forest.width < scorer.n_margins:
+        return evaluate.margins(scorer, matrix, reached)
+    sums = [np.ascontiguousarray(values).take(reached).sum(axis=1) for values in scorer.forest.values.T]
+    terms = (evaluate.term_margins(term, matrix[:, term.column]) for term in scorer.terms)
+    return sum(terms, np.column_stack(sums) + scorer.bias)

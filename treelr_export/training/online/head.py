@@ -1,0 +1,220 @@
+"""Learn from new rows, one at a time, on top of a frozen logistic model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.kernel.leaves import leaf_finder
+from treelr_export.model import evaluate
+from treelr_export.model.arrays import Array, Floats, Ints, offsets
+from treelr_export.model.columns import Rows
+from treelr_export.model.forest import Forest
+from treelr_export.model.scorer import LabelTerm, Scorer
+from treelr_export.readers.source import Source
+from treelr_export.training.online import blend, loop
+from treelr_export.training.online.base import (
+    check_base,
+    check_scorable,
+    column_values,
+    margins_of,
+    matrix_of,
+    unscaled,
+)
+from treelr_export.training.online.correction import Correction, on_probit_scale
+from treelr_export.training.online.learners import (
+    BOPR,
+    DEFAULT_LEARNER,
+    DEFAULT_MAX_LABELS,
+    N_LANES,
+    candidate_rates,
+    check_settings,
+)
+from treelr_export.training.online.state import INTERCEPT, LearnerState
+
+# Whatever is not done row by row is done at fixed row counts, so the result does not depend on how rows are batched.
+_BLOCK_ROWS = 2048
+_FORGET_ROWS = 8 * _BLOCK_ROWS
+_FAR_MARGIN = 1e4
+
+_finders: WeakKeyDictionary[Forest, Callable[[Array], Ints]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """Probabilities, (n_rows, n_classes)."""
+
+    new: Floats  # from the learner, just before it learned from each row
+    old: Floats | None  # from the model that was passed as `old`
+
+
+class OnlineHead:
+    """A frozen base and a learner. `learn` changes `state` in place.
+
+    A setting that is None keeps what `state` has, or at first takes the default. With no `rate`, it is chosen from the
+    data. `max_labels` bounds the labels that are learned for each ID column.
+    """
+
+    def __init__(
+        self,
+        base: Source,
+        state: LearnerState | None = None,
+        *,
+        learner: str | None = None,
+        rate: float | None = None,
+        max_labels: int | None = None,
+    ) -> None:
+        check_settings(learner, rate, max_labels)
+        self._trees, scorer = base.scorer.forest, unscaled(base.scorer)
+        self.base = replace(base, scorer=scorer)
+        check_base(scorer, learner)
+        ids = {term.column for term in scorer.terms if isinstance(term, LabelTerm)}
+        ids |= {index for index, column in enumerate(scorer.columns) if column.is_text}
+        shape = scorer.n_margins, scorer.forest.values.size, sorted(ids)
+        if state is None:
+            state = LearnerState.start(learner or DEFAULT_LEARNER, rate, DEFAULT_MAX_LABELS, *shape)
+        state.check()
+        if (state.n_margins, state.n_leaf_values, [own.column for own in state.vocabularies]) != shape:
+            raise TreeLRError("The learner's saved state belongs to other trees. Update an earlier copy of the model.")
+        self.state, self._probit = state, state.learner == BOPR
+        self._apply_settings(learner, rate, max_labels)
+
+        # The slots as `_coordinates` lays them out: each tree's values, then the intercept's and each ID's margins.
+        forest, n_cells = scorer.forest, 1 + len(ids)
+        of_trees = (forest.first_output[:, None] + np.arange(forest.width)).ravel()
+        margin = np.concatenate([of_trees, np.tile(np.arange(scorer.n_margins), n_cells)])
+        self._order, self._slot_start = np.argsort(margin, kind="stable"), offsets(np.bincount(margin))
+        is_id = (np.arange(len(margin)) >= len(of_trees) + scorer.n_margins)[self._order]
+        rates = candidate_rates(state.learner, state.rate).T[is_id.astype(int)]
+        self._rates = np.ascontiguousarray(rates / (1 + rates.sum(axis=0)) if self._probit else rates, np.float32)
+
+    def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, old: Scorer | None = None) -> Scored:
+        """Score each row, then learn from it. `y` holds indices into the classes; `old` is an earlier `scorer()`."""
+        scorer, state = self.base.scorer, self.state
+        y, weights = np.asarray(y), np.ones(len(rows)) if weights is None else np.asarray(weights, np.float64)
+        assert len(rows) == len(y) == len(weights)
+        if not ((weights >= 0) & (weights <= 1e12)).all():
+            raise TreeLRError("A row's weight is missing, negative or above 1e12. Give weights from 0 up.")
+        check_scorable(scorer, rows)
+        new, before = (np.empty((len(rows), max(scorer.n_margins, 2))) for _ in range(2))
+        start = 0
+        while start < len(rows):
+            self._keep_schedule()
+            room = min(state.next_checkpoint - state.n_rows, _BLOCK_ROWS - state.n_rows % _BLOCK_ROWS)
+            block = slice(start, start := start + room)
+            matrix = matrix_of(scorer, rows[block])
+            reached = self._leaves(matrix)
+            margins = margins_of(scorer, matrix, reached)
+            new[block] = self._learn_block(rows[block], reached, margins, y[block], weights[block])
+            if old is not None:
+                if old is not scorer:
+                    same = old.columns is scorer.columns or not rows.text.size
+                    margins = margins_of(old, matrix if same else matrix_of(old, rows[block]), reached)
+                before[block] = evaluate.apply_link(old.link, margins)
+        return Scored(new, None if old is None else before)
+
+    def probabilities(self, rows: Rows) -> Floats:
+        """(n_rows, n_classes), from the model as it stands, without learning."""
+        scorer, found = self.scorer(), []
+        for start in range(0, max(len(rows), 1), _BLOCK_ROWS):
+            block = rows[start : start + _BLOCK_ROWS]
+            reached = self._leaves(matrix_of(self.base.scorer, block))
+            found.append(evaluate.apply_link(scorer.link, margins_of(scorer, matrix_of(scorer, block), reached)))
+        return np.concatenate(found)
+
+    def shares(self) -> Floats:
+        """(N_LANES,): each candidate rate's part in the model as it stands."""
+        return self.state.shares if self.state.rate is not None else blend.best_shares(self._evidence())
+
+    def scorer(self) -> Scorer:
+        """The model as it stands."""
+        return self.to_source().scorer
+
+    def to_source(self) -> Source:
+        if not self.state.n_rows:
+            return self.base
+        correction = Correction(self.base.scorer, self.state, self.shares())
+        return replace(
+            self.base,
+            scorer=correction.scorer(),
+            judge=partial(correction.judge, self.base),
+            found=(*self.base.found, f"Online updates: {self.state.n_rows:,} rows, {self.state.learner}"),
+            judged_by=f"{self.base.judged_by}, plus the weights learned online",
+        )
+
+    def _leaves(self, matrix: Floats) -> Ints:
+        if self._trees not in _finders:  # kept between heads, as `partial_fit` makes one for each call
+            _finders[self._trees] = leaf_finder(self._trees, len(self.base.scorer.columns))
+        return _finders[self._trees](matrix)
+
+    def _apply_settings(self, learner: str | None, rate: float | None, max_labels: int | None) -> None:
+        state = self.state
+        if learner not in (None, state.learner) or (self._probit and rate not in (None, state.rate)):
+            raise TreeLRError(
+                f"This model has been updated with the learner {state.learner!r}, and its state suits no other "
+                f"learner{' or prior variance' * self._probit}. Keep it, or start again from the model as trained."
+            )
+        if rate not in (None, state.rate):  # every lane goes on from the model as it stands
+            shares = self.shares()
+            for table in (state.weights, state.history):
+                table[:] = blend.blended(table, shares)[:, None]
+            state.rate, state.shares, state.pending = rate, np.eye(N_LANES)[0], []
+        if max_labels is not None:
+            state.max_labels = max_labels
+
+    def _evidence(self) -> Floats:
+        state = self.state
+        if not state.pending:
+            return state.evidence
+        return state.evidence + blend.evidence_of(state.pending, state.shares, probit=self._probit)
+
+    def _keep_schedule(self) -> None:
+        """Do what falls due before the next row."""
+        state = self.state
+        at_checkpoint = state.n_rows >= state.next_checkpoint
+        if at_checkpoint or state.n_rows % _BLOCK_ROWS == 0:
+            state.evidence, state.pending = self._evidence(), []
+        if state.n_rows % _FORGET_ROWS == 0:
+            state.forget_stale_labels()
+        if at_checkpoint:
+            state.shares, state.evidence = self.shares(), blend.faded(state.evidence)
+            state.held_weights[:] = state.weights
+            state.next_checkpoint = state.n_rows + blend.rows_to_next_checkpoint(state.n_rows)
+
+    def _coordinates(self, rows: Rows, reached: Ints) -> Ints:
+        scorer, state = self.base.scorer, self.state
+        cells = [np.full(len(rows), INTERCEPT)]
+        cells += [state.cells_of(own, column_values(scorer, rows, own.column)) for own in state.vocabularies]
+        of_cells = state.coordinates(np.column_stack(cells)).reshape(len(rows), -1)
+        if scorer.n_margins == 1:
+            return np.ascontiguousarray(np.hstack([reached, of_cells]))
+        of_leaves = (reached[:, :, None] * scorer.forest.width + np.arange(scorer.forest.width)).reshape(len(rows), -1)
+        return np.hstack([of_leaves, of_cells]).take(self._order, axis=1)
+
+    def _learn_block(self, rows: Rows, reached: Ints, margins: Floats, y: Ints, weights: Floats) -> Floats:
+        state = self.state
+        coordinates = self._coordinates(rows, reached)  # first, as it may grow the tables
+        margins = on_probit_scale(margins) if self._probit else np.clip(margins, -_FAR_MARGIN, _FAR_MARGIN)
+        classes = np.arange(state.n_margins) if state.n_margins > 1 else np.array([1])
+        work = loop.Work(
+            coordinates=coordinates,
+            slot_start=self._slot_start,
+            rates=self._rates,
+            offsets=np.ascontiguousarray(margins, np.float32),
+            targets=(y[:, None] == classes).astype(np.float32),
+            row_weights=weights.astype(np.float32),
+            weights=state.weights,
+            history=state.history,
+            held_weights=state.held_weights,
+            live=np.empty((*margins.shape, N_LANES), np.float32),
+            held=np.empty((*margins.shape, N_LANES), np.float32),
+        )
+        loop.run(state.learner, work, n_rows_before=state.n_rows)
+        state.n_rows += len(rows)
+        if state.rate is None:
+            more = [work.held, work.offsets, work.targets, work.row_weights]
+            state.pending = [np.concatenate(pair) for pair in zip(state.pending, more, strict=False)] or more
+        return blend.probabilities(blend.blended(work.live, state.shares), probit=self._probit)

@@ -1,0 +1,99 @@
+"""A user's own model with online updates on top, in one object that can be pickled."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.inputs import to_rows
+from treelr_export.model.arrays import Array
+from treelr_export.model.columns import Column, Rows
+from treelr_export.readers.evidence import Sample
+from treelr_export.readers.read import read_model
+from treelr_export.readers.source import Source
+from treelr_export.training.online.head import OnlineHead
+from treelr_export.training.online.state import FORMAT_VERSION, LearnerState, check_version
+
+
+class UpdatedModel:
+    """The user's parts, untouched, with all that was needed to read them, and the learner's state.
+
+    Where a sample and the scores that it should get prove the layout, both are kept and prove it again on each load.
+    """
+
+    _base: Source | None = None
+
+    def __init__(
+        self,
+        parts: Any,
+        *,
+        sample: Sample | None = None,
+        expect: Array | None = None,
+        layout: str | None = None,
+        missing: float | None = None,
+        trust: bool = False,
+    ) -> None:
+        self.version = FORMAT_VERSION
+        self.parts, self.expect, self.layout, self.missing = parts, expect, layout, missing
+        self.online_: LearnerState | None = None
+        self.target_name_: str | None = None
+        self.sample_facts = sample and {f.name: getattr(sample, f.name) for f in fields(sample) if f.name != "rows"}
+        self.sample_rows: dict[str, tuple[Array, Array]] = {}
+
+        def recorded(columns: Sequence[Column], named: bool) -> Rows:
+            assert sample is not None
+            rows = sample.rows(columns, named)
+            self.sample_rows[_key(columns, named)] = rows.numbers, rows.text
+            return rows
+
+        self._base = self._read(sample and replace(sample, rows=recorded), trust=trust)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state.get("version"))
+        vars(self).update({name: value for name, value in state.items() if not name.startswith("_")})
+
+    def base_source(self) -> Source:
+        """The model before any update."""
+        if self._base is None:
+            # Parts that were not vouched for when this file was loaded are inert, so reading them can run nothing.
+            sample = Sample(self._saved_rows, **self.sample_facts) if self.sample_facts else None
+            self._base = self._read(sample, trust=True)
+        return self._base
+
+    def to_source(self) -> Source:
+        return OnlineHead(self.base_source(), self.online_).to_source()
+
+    @property
+    def classes_(self) -> Array:
+        return np.array(self.base_source().scorer.classes)
+
+    def predict_proba(self, X: Any) -> Array:
+        """The parts' own probabilities, moved by what has been learned."""
+        source = self.to_source()
+        names = [column.name for column in source.scorer.columns]
+        text = [column.name for column in source.scorer.columns if column.is_text]
+        verdict = source.judge(to_rows(X, names=names, text=text, named=source.named))
+        if not verdict.scored.all():
+            raise TreeLRError(
+                f"The model's own parts cannot score row {verdict.scored.argmin() + 1}: it holds a value that they "
+                "refuse, such as an unseen label. Score it with Predictor and the exported file."
+            )
+        return verdict.scores
+
+    def _read(self, sample: Sample | None, *, trust: bool) -> Source:
+        stated: dict[str, Any] = {"expect": self.expect, "layout": self.layout, "missing": self.missing}
+        return read_model(self.parts, sample=sample, trust=trust, **stated)
+
+    def _saved_rows(self, columns: Sequence[Column], named: bool) -> Rows:
+        if (key := _key(columns, named)) not in self.sample_rows:
+            raise TreeLRError("The sample saved with the model does not have these columns.")
+        return Rows(*self.sample_rows[key])
+
+
+def _key(columns: Sequence[Column], named: bool) -> str:
+    return repr((named, [(column.name, column.is_text) for column in columns]))
