@@ -1,7 +1,6 @@
 """GBDT+LR as scikit-learn estimators."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +26,6 @@ from treelr_export.training.search import HeadKind
 from treelr_export.training.source import to_source
 
 MAX_SPARSE_CELLS = 500_000_000
-_source = lru_cache(maxsize=2)(to_source)  # reading the trees is slow, and an estimator's state must not change
 
 
 class _TreeLR(BaseEstimator):  # type: ignore[misc]
@@ -64,7 +62,10 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         """The model as `fit` left it."""
         check_is_fitted(self)
         classes = tuple(self.classes_.tolist()) if hasattr(self, "classes_") else None
-        return _source(self.model_, classes, name=type(self).__name__, named=hasattr(self, "feature_names_in_"))
+        if classes not in (known := self.model_.sources):
+            named = hasattr(self, "feature_names_in_")
+            known[classes] = to_source(self.model_, classes, name=type(self).__name__, named=named)
+        return known[classes]
 
     def to_rows(self, X: Any) -> Rows:
         """Rows for the model's columns. Tables are matched by name, so their order and extra columns do not matter."""
@@ -118,7 +119,18 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         X = validate_data(self, X, reset=reset, dtype=None, accept_sparse=True, ensure_all_finite=False)
         return pd.DataFrame(X.toarray() if is_sparse(X) else X, copy=False)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, progress: Progress | None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, progress: Progress | None = None) -> Self:
+        """`progress` is called with a description of each step as it starts."""
+        self.fit_and_test(X, y, None, sample_weight=sample_weight, progress=progress)
+        return self
+
+    def fit_and_test(
+        self, X: Any, y: Any, test: Ints | None, *, sample_weight: Any = None, progress: Progress | None = None
+    ) -> dict[str, Floats]:
+        """Tune and fit without the rows at the positions `test`, score those, then fit again on every row.
+
+        Returns the test rows' scores under "trees + LR", "trees alone" and "LR alone".
+        """
         vars(self).pop("model_", None)
         frame, name = self._checked(X, reset=True), getattr(y, "name", None)
         if y is None:
@@ -144,9 +156,11 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
             else:
                 unused = time
         examples = Examples(frame, tuple(names), unused, task, y, weights, order)
-        self.model_, self.validation_ = fit(examples, self._settings(ids), progress or (lambda step: None))
+        trained = fit(examples, self._settings(ids), progress or (lambda step: None), test)
+        self.model_, self.validation_ = trained.model, trained.validation
         self.target_name_ = name if isinstance(name, str) else None
-        return self
+        self.online_: Any = None  # what `partial_fit` has learned since
+        return trained.tested
 
     def _settings(self, ids: Iterable[int]) -> Settings:
         return Settings(
@@ -224,11 +238,6 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, progress: Progress | None = None) -> Self:
-        """`progress` is called with a description of each step as it starts."""
-        self.online_: Any = None
-        return self._fit(X, y, sample_weight, progress)
-
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Update the head from new rows, with the trees frozen. The first call on an unfitted model is `fit`."""
         known = self.classes_ if self.__sklearn_is_fitted__() else np.unique(y)
@@ -289,9 +298,6 @@ class TreeLRRegressor(RegressorMixin, _TreeLR):  # type: ignore[misc]
 
     `validation_` holds root mean squared errors.
     """
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, progress: Progress | None = None) -> Self:
-        return self._fit(X, y, sample_weight, progress)
 
     def predict(self, X: Any) -> Floats:
         rows = self.to_rows(X)

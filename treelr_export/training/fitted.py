@@ -1,6 +1,6 @@
 """A trained model as it is pickled, and how Python scores it: by the training library's own margins and leaves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from treelr_export.model.columns import Column, Rows, encode
 from treelr_export.model.evaluate import apply_link, term_margins
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Link
 from treelr_export.model.scorer import Term
-from treelr_export.readers.source import Ensemble
+from treelr_export.readers.source import Ensemble, Source
 from treelr_export.training.problem import Task
 
 FORMAT_VERSION = 1
@@ -31,6 +31,13 @@ def tree_slots(codes: Array, n_labels: int) -> Ints:
 
 
 @dataclass(frozen=True, eq=False)
+class _Stored:
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the fields, and nothing that was cached from them."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True, eq=False)
 class Encoding:
     """How one feature of the trees comes from one column."""
 
@@ -45,16 +52,13 @@ class Encoding:
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class Member(_Stored):
     """One fitted ensemble. It adds `scale` times its own margins, and the weight of each leaf reached."""
 
     trees: Any  # an XGBoost Booster of our own, or a fitted clone of the user's estimator
     encodings: tuple[Encoding, ...]
     scale: float = 0.0  # only a Booster has one; the margins of other trees are in their leaf weights
     leaf_weights: Floats | None = None  # (n_leaves, n_margins), in the order of `leaf_places`
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
     def ensemble(self) -> Ensemble:
@@ -102,7 +106,7 @@ class Member:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class Fitted(_Stored):
     """`link(bias + members + terms)`; or, with `own_scores`, whatever the one member's library predicts."""
 
     task: Task
@@ -111,6 +115,11 @@ class Fitted:
     terms: tuple[Term, ...]
     bias: Floats  # (n_margins,)
     own_scores: bool = False
+
+    @cached_property
+    def sources(self) -> dict[Any, Source]:
+        """This model as the exporter reads it, by its classes; kept because reading the trees is slow."""
+        return {}
 
     def matrix(self, rows: Rows) -> Floats:
         """Numbers are rounded to float32 before anything reads them, as they are in the graph's input."""

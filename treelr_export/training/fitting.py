@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from treelr_export.inputs import to_rows
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.training.encoding import with_sorted_labels
 from treelr_export.training.fitted import Fitted
 from treelr_export.training.frames import learn_columns
 from treelr_export.training.metrics import entropy
-from treelr_export.training.plan import Head, Plan, Progress, carry_out, stages
+from treelr_export.training.plan import Progress, carry_out, stages
 from treelr_export.training.problem import Problem, Target, Task, TrainingError
 from treelr_export.training.search import HEADS, MODEL, HeadKind, Recipe, Search
 from treelr_export.training.user_trees import UserTrees
@@ -67,36 +68,50 @@ class Examples:
     order: Ints | None  # the rows from earliest to latest
 
 
-def fit(examples: Examples, settings: Settings, progress: Progress) -> tuple[Fitted, dict[str, float]]:
-    """The model, and the validation score of it and of its parts alone: NE, or RMSE for regression."""
+@dataclass(frozen=True, eq=False)
+class Trained:
+    model: Fitted
+    validation: dict[str, float]  # of the model and of its parts alone: NE, or RMSE for regression
+    tested: dict[str, Floats]  # their scores for the test rows
+
+
+def fit(examples: Examples, settings: Settings, progress: Progress, test: Ints | None = None) -> Trained:
+    """The `test` rows take no part in the search, nor in the models that score them. The last fit has every row."""
     recipe = _recipe(settings, examples.task)
+    weights = examples.weights.copy()
+    weights[[] if test is None else test] = 0
     progress("Reading the columns")
-    problem = _problem(examples, settings)
-    problem = with_sorted_labels(problem, stages(problem, settings.held_out)[0])
-    scores = {}
-    if settings.head == "textbook":
-        plan = _textbook(problem, recipe, settings)
-    else:
-        search = Search(problem, recipe, progress)
-        choices = search.run()
-        plan, scores = choices[MODEL].plan, {name: _score(c.loss, search.valid) for name, c in choices.items()}
-    if plan.growers:
-        plan = replace(plan, held_out=settings.held_out)
-    model = carry_out(plan, problem, progress)
-    # He et al. 2014: keeping negatives at rate w multiplies the odds by 1 / w.
-    return replace(model, bias=model.bias + math.log(settings.negative_rate)), scores
+    problem = _problem(replace(examples, weights=weights), settings)
+    search = Search(problem, recipe, progress)
+    choices = search.run(compare=test is not None)
+    validation = {name: _score(choice.loss, search.valid) for name, choice in choices.items()}
+    del search
+
+    def carry(names: list[str], problem: Problem) -> list[Fitted]:
+        models = carry_out([choices[name].plan for name in names], problem, progress)
+        # He et al. 2014: keeping negatives at rate w multiplies the odds by 1 / w.
+        return [replace(model, bias=model.bias + math.log(settings.negative_rate)) for model in models]
+
+    tested = {}
+    if test is not None:
+        text = [column.name for column in problem.columns if column.is_text]
+        rows = to_rows(examples.frame.iloc[test].set_axis(examples.names, axis=1), names=examples.names, text=text)
+        tested = {name: model.scores(rows) for name, model in zip(choices, carry(list(choices), problem), strict=True)}
+        problem = _problem(examples, settings)
+    return Trained(carry([MODEL], problem)[0], validation, tested)
 
 
 def _recipe(settings: Settings, task: Task) -> Recipe:
     if settings.negative_rate < 1 and task != "binary":
         raise TrainingError("negative_rate needs a target of two classes. Use subsample instead.")
     penalty = None if settings.C is None else 1 / settings.C
-    recipe = Recipe("default", settings.head, penalty, settings.held_out, own_scores=settings.negative_rate == 1)
-    if settings.trees is None:
-        return recipe
+    recipe = Recipe("default", settings.head, penalty, settings.held_out, settings.ids, settings.negative_rate == 1)
     if settings.has_no_trees:
         return replace(recipe, trees="none", held_out=None)
-    trees = UserTrees(settings.trees)
+    if settings.trees is None and settings.head != "textbook":
+        return recipe
+    family = xgboost.XGBRegressor if task == "regression" else xgboost.XGBClassifier
+    trees = UserTrees(family(n_jobs=settings.n_threads) if settings.trees is None else settings.trees)
     trees.check(task)
     return replace(recipe, trees=trees)
 
@@ -115,7 +130,8 @@ def _problem(examples: Examples, settings: Settings) -> Problem:
     if not features:
         raise TrainingError("There is no column to learn from besides the time. Add at least one feature.")
     timed = examples.order is not None
-    return Problem(columns, matrix, np.arange(len(rows)), target, features, timed, settings.seed, settings.n_threads)
+    problem = Problem(columns, matrix, np.arange(len(rows)), target, features, timed, settings.seed, settings.n_threads)
+    return with_sorted_labels(problem, stages(problem, settings.held_out)[0])
 
 
 def _sample(examples: Examples, settings: Settings) -> Ints:
@@ -131,13 +147,6 @@ def _sample(examples: Examples, settings: Settings) -> Ints:
             "Raise subsample or negative_rate, or give more rows."
         )
     return rows[kept]
-
-
-def _textbook(problem: Problem, recipe: Recipe, settings: Settings) -> Plan:
-    """`LogisticRegression()` on the one-hot leaves and the named IDs, with nothing tuned."""
-    family = xgboost.XGBRegressor if problem.target.task == "regression" else xgboost.XGBClassifier
-    trees = recipe.trees if isinstance(recipe.trees, UserTrees) else UserTrees(family(n_jobs=settings.n_threads))
-    return Plan((trees,), (0.0,), problem.target.prior(), head=Head(settings.ids, True, recipe.penalty or 1.0))
 
 
 def _score(loss: float, valid: Target) -> float:

@@ -96,7 +96,7 @@ def grow(growers: Sequence[Grower], problem: Problem, held_out: float | None, pr
     first, rest = stages(problem, held_out)
     members, seen = [], []
     for grower in growers:
-        progress(f"Fitting {grower.name} on {len(first):,} rows")
+        progress(f"Fitting trees ({grower.name}) on {len(first):,} rows")
         features = grower.features(first)
         members.append(grower.grow(first, features))
         seen.append(features.values if rest is first else features_of(features.encodings, rest))
@@ -108,9 +108,18 @@ def scaled(member: Member, scale: float) -> Member:
     return replace(member, scale=member.scale * scale, leaf_weights=weights)
 
 
-def carry_out(plan: Plan, problem: Problem, progress: Progress) -> Fitted:
-    growers = [grower.refined(problem, len(plan.growers)) for grower in plan.growers]
-    grown = grow(growers, problem, plan.held_out, progress)
+def carry_out(plans: Sequence[Plan], problem: Problem, progress: Progress) -> list[Fitted]:
+    """Trees that several of the plans share are fitted once."""
+    growers = {grower.name: grower for plan in plans for grower in plan.growers}
+    every, models = grow(list(growers.values()), problem, plans[0].held_out, progress), []
+    for plan in plans:
+        places = [list(growers).index(grower.name) for grower in plan.growers]
+        members, features = [every.members[k] for k in places], [every.features[k] for k in places]
+        models.append(_finish(plan, Grown(members, every.rest if places else problem, features), problem, progress))
+    return models
+
+
+def _finish(plan: Plan, grown: Grown, problem: Problem, progress: Progress) -> Fitted:
     members = [scaled(member, scale) for member, scale in zip(grown.members, plan.scales, strict=True)]
     target, rest, bias, terms = problem.target, grown.rest, plan.bias.copy(), list[Term]()
     if not plan.own_scores:

@@ -31,6 +31,7 @@ class Recipe:
     head: HeadKind
     penalty: float | None  # None to tune it
     held_out: float | None
+    ids: tuple[int, ...]  # the text columns that a textbook head reads
     own_scores: bool  # whether the user's trees may stand as they are, which leaves no intercept to correct
 
 
@@ -68,18 +69,40 @@ class Search:
         self.valid = problem.target[np.concatenate([fold.valid for fold in folds])]
         self.starts = np.cumsum([0, *map(len, self.checks)])
 
-    def run(self) -> dict[str, Choice]:
-        """The model, and beside it the trees alone and the linear model alone wherever the search met them."""
+    def run(self, *, compare: bool = False) -> dict[str, Choice]:
+        """The model, and beside it its parts alone: always with `compare`, otherwise where the search meets them."""
         recipe = self.recipe
         if recipe.trees == "none":
             return {MODEL: self._linear()[0]}
-        trials = self._default_trials() if recipe.trees == "default" else [self._user_trial(recipe.trees)]
-        parts = [trial.margins for trial in trials]
+        if recipe.head == "textbook" and not compare:
+            return {MODEL: self._textbook()}
+        choices = self._with_trees(self._default_trials() if recipe.trees == "default" else self._user_trials())
+        if compare and LINEAR not in choices:
+            choices[LINEAR] = self._linear()[0]
+        n_members = len(choices[MODEL].plan.growers)
+        for name, choice in choices.items():
+            growers = tuple(grower.refined(self.problem, n_members) for grower in choice.plan.growers)
+            held_out = recipe.held_out if growers else None
+            choices[name] = replace(choice, plan=replace(choice.plan, growers=growers, held_out=held_out))
+        return choices
+
+    def _textbook(self) -> Choice:
+        """`LogisticRegression()` on the one-hot leaves and the named IDs, with nothing tuned or validated."""
+        recipe = self.recipe
+        assert isinstance(recipe.trees, UserTrees)
+        head = Head(recipe.ids, leaves=True, penalty=recipe.penalty or 1.0)
+        plan = Plan((recipe.trees,), (0.0,), self.problem.target.prior(), head=head, held_out=recipe.held_out)
+        return Choice(plan, math.nan)
+
+    def _with_trees(self, trials: Sequence[_Trial]) -> dict[str, Choice]:
+        recipe, parts = self.recipe, [trial.margins for trial in trials]
         mix = blend(parts, len(trials), self.valid)
         trees = Choice(_plan(trials, mix), self.valid.loss(mix.margins(parts)))
         alone = self._own_scores(trials[0]) or trees
         if recipe.head == "none":
             return {MODEL: alone}
+        if recipe.head == "textbook":
+            return {MODEL: self._textbook(), TREES: alone}
         if recipe.head != "auto":
             return {MODEL: self._with_head(trees, trials, mix, mix.margins(parts), []), TREES: alone}
 
@@ -101,7 +124,7 @@ class Search:
         staged = [stages(train, self.recipe.held_out) for train in self.train]
         trials, prepared = [], dict[bool, tuple[list[Features], list[Floats], list[Floats]]]()
         for shape in boosting.shapes(self.problem):
-            self.progress(f"Trying trees of {shape.name}")
+            self.progress(f"Trying trees ({shape.name})")
             if shape.ids not in prepared:
                 features = [shape.features(first) for first, _ in staged]
                 on_checks = [features_of(f.encodings, check) for f, check in zip(features, self.checks, strict=True)]
@@ -117,11 +140,13 @@ class Search:
             trials.append(_Trial(stopped, grown, margins))
         return trials
 
-    def _user_trial(self, trees: UserTrees) -> _Trial:
+    def _user_trials(self) -> list[_Trial]:
+        trees = self.recipe.trees
+        assert isinstance(trees, UserTrees)
         folds = [grow([trees], train, self.recipe.held_out, self.progress) for train in self.train]
         members = [fold.members[0] for fold in folds]
         margins = [m.margins(features_of(m.encodings, c)) for m, c in zip(members, self.checks, strict=True)]
-        return _Trial(trees, folds, np.vstack(margins))
+        return [_Trial(trees, folds, np.vstack(margins))]
 
     def _own_scores(self, trial: _Trial) -> Choice | None:
         """The user's trees as their library scores them."""
@@ -175,7 +200,7 @@ class Search:
         strongest = 64 * math.sqrt(self.valid.curvature()) if head.l1 else 4096 * self.valid.curvature()
         strongest *= 16 if head.leaves and not head.l1 else 1
         penalty, _, margins = self._tune(fits, strongest=strongest, fixed=recipe.penalty, l1=head.l1)
-        plan = replace(below.plan, head=replace(head, penalty=penalty), held_out=recipe.held_out)
+        plan = replace(below.plan, head=replace(head, penalty=penalty))
         return Choice(plan, self.valid.loss(margins))
 
     def _tune(

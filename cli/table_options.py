@@ -1,0 +1,28 @@
+"""The options that say how to read a table for training."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+Target = Annotated[
+    str,
+    Parameter(allow_leading_hyphen=True, help="The column to predict. With no header, its number from 0, or -1."),
+]
+Ids = Annotated[
+    tuple[str, ...],
+    Parameter(name=["--ids", "--id"], show_default=False, help="Columns of numbers that are labels, as in `a,b`."),
+]
+Drop = Annotated[tuple[str, ...], Parameter(show_default=False, help="Columns to leave out, as in `a,b`.")]
+Keep = Annotated[
+    tuple[str, ...],
+    Parameter(show_default=False, help="Columns to use though they look like a leak, a date or a row number."),
+]
+Positive = Annotated[
+    str | None,
+    Parameter(allow_leading_hyphen=True, help="The positive class. The default is the last of two in sorted order."),
+]
+Time = Annotated[str | None, Parameter(help="A column that orders the rows, so that the latest are held out.")]
+Task = Annotated[
+    Literal["classification", "regression"] | None,
+    Parameter(help="The default is classification for text, or for at most 20 different whole numbers."),
+]

@@ -1,0 +1,103 @@
+"""`treelr-export train ROWS --target COLUMN`"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from treelr_export.errors import ParityError, TreeLRError
+
+from .export import check_output, default_output
+from .options import Header
+from .render import Json, progress, show
+from .table_options import Drop, Ids, Keep, Positive, Target, Task, Time
+
+Trees = Literal[
+    "xgboost",
+    "lightgbm",
+    "catboost",
+    "gradient-boosting",
+    "hist-gradient-boosting",
+    "random-forest",
+    "adaboost",
+    "bagging",
+    "none",
+]
+
+
+def train(
+    rows: Path,
+    /,
+    *,
+    target: Target,
+    output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
+    ids: Ids = (),
+    drop: Drop = (),
+    keep: Keep = (),
+    positive: Positive = None,
+    time: Time = None,
+    task: Task = None,
+    header: Header = None,
+    trees: Trees = "xgboost",
+    head: Literal["auto", "l2", "l1", "textbook", "none"] = "auto",
+    held_out: float | None = None,
+    subsample: float = 1.0,
+    negative_rate: float = 1.0,
+    seed: int = 0,
+    threads: int | None = None,
+    json: Json = False,
+) -> None:
+    """Train a GBDT+LR model on a table, test it on held-out rows, and write its pickle and verified ONNX file.
+
+    Parameters
+    ----------
+    rows
+        A CSV, TSV or Parquet file.
+    output
+        The pickle to write; model.pkl by default. The graph goes beside it, with the ending .onnx.
+    trees
+        The family of trees. Only xgboost is searched over and stopped early; none leaves the linear model alone.
+    head
+        The linear model on the trees: auto keeps what validation shows best, and textbook is an untuned LR.
+    held_out
+        The share of rows that the head learns from and the trees do not.
+    subsample
+        The share of rows to learn from.
+    negative_rate
+        The share of negative rows to keep. Probabilities stay calibrated.
+    seed
+        The same seed and rows give the same model.
+    threads
+        The default is every core.
+    """
+    pickle = output or Path("model.pkl")
+    graph = default_output(pickle)
+    if pickle.suffix.lower() == ".onnx":
+        raise TreeLRError(f"-o names the pickle, and the graph goes beside it. Try -o {pickle.with_suffix('.pkl')}.")
+    for path in (pickle, graph):
+        check_output(path, [rows])
+    if not 0 <= seed < 2**32:
+        raise TreeLRError(f"--seed is {seed}, but must be from 0 to {2**32 - 1}.")
+    if threads is not None and not 1 <= threads <= 1024:
+        raise TreeLRError(f"--threads is {threads}, but must be from 1 to 1024.")
+
+    with progress("Reading the table") as update:
+        from treelr_export.training.families import named_trees
+        from treelr_export.training.table import TableOptions, read_prepared
+        from treelr_export.training_run import check_replaceable, train_and_save
+
+        if output is None:
+            check_replaceable(pickle, graph)
+        options = TableOptions(target, ids, drop, keep, positive, time, task)
+        prepared = read_prepared(rows, options, header=header)
+        parameters = {"trees": named_trees(trees, prepared.task), "head": head, "held_out": held_out}
+        parameters |= {"subsample": subsample, "n_jobs": threads}
+        if negative_rate != 1:
+            if prepared.task != "binary":
+                raise TreeLRError("--negative-rate needs a target of two classes. Use --subsample instead.")
+            parameters["negative_rate"] = negative_rate
+        try:
+            result = train_and_save(prepared, pickle, graph, seed=seed, progress=update, **parameters)
+        except ParityError as error:
+            raise ParityError(f"{error}\nNo file was written.") from None
+    show(result, json)
