@@ -8,7 +8,7 @@ from treelr_export.errors import TreeLRError
 
 
 class _StandIn(type):
-    """Lets pickle be told that a stand-in cannot be saved. Otherwise it would import the module that one names."""
+    """Lets a stand-in be pickled as a stand-in. Otherwise pickle would import the module that it names."""
 
 
 class Inert(metaclass=_StandIn):
@@ -59,19 +59,11 @@ def inert_name(thing: object) -> str | None:
     return kind.inert_name if issubclass(kind, Inert) else None
 
 
-class UntrustedError(TreeLRError):
-    """Going on would run code that the user has not vouched for."""
-
-
 def refuse_call(name: str) -> NoReturn:
-    raise UntrustedError(
+    raise TreeLRError(
         f"The model file would run {name[:200]!r}, which is not on the list of code known to be safe. "
         "If you trust whoever made the file, pass --trust."
     )
 
 
-def _refuse_saving(kind: Any) -> NoReturn:
-    raise UntrustedError(f"The model holds {kind.inert_name!r}, which was not loaded. To save it again, pass --trust.")
-
-
-copyreg.pickle(_StandIn, _refuse_saving)
+copyreg.pickle(_StandIn, lambda kind: (placeholder, (kind.__module__, kind.__qualname__)))

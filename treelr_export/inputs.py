@@ -129,6 +129,8 @@ def _from_arrow(column: Any) -> Array:
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
         labels = pa.large_string() if pa.types.is_string_view(column.type.value_type) else column.type.value_type
         column = pa.chunked_array([chunk.dictionary.cast(labels).take(chunk.indices) for chunk in chunks], labels)
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return np.asarray(column.fill_null("") if column.null_count else column)
     if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
         filled = column.fill_null(pa.scalar(0).cast(column.type))
         return np.ma.masked_array(np.asarray(filled), np.asarray(column.is_null()))
@@ -198,6 +200,8 @@ def _labels(cells: Array, name: str, first_row: int) -> Array | list[str]:
         spelled = np.array(list(map(str, np.asarray(cells).tolist())), object)
         spelled[np.ma.getmaskarray(cells)] = ""
         return spelled
+    if cells.dtype == object and set(map(type, cells)) <= {str}:
+        return cells
     return [cell if type(cell) is str else _label(cell, name, row) for row, cell in enumerate(cells, first_row)]
 
 

@@ -110,8 +110,8 @@ def test_a_users_class_keeps_its_name_and_parts_and_runs_nothing(protocol, saved
     np.testing.assert_array_equal(loaded.steps[1].transform(zoo.X), trees.apply(zoo.X))
     with pytest.raises(TreeLRError, match=r"would run .*own_function.*--trust"):
         loaded.steps[0].transform(zoo.X)
-    with pytest.raises(TreeLRError, match="To save it again, pass --trust"):
-        pickle.dumps(loaded.parts)
+    again = load_models(saved(pickle.dumps(loaded.parts)))
+    assert inert_name(again) == f"{__name__}.Parts" and again.items == {"a": 1}
 
 
 def test_a_users_class_in_a_skops_file_is_a_stand_in_too(saved):
@@ -230,5 +230,5 @@ def test_a_tree_that_points_outside_itself_is_refused(saved):
 def test_a_file_that_crashes_its_library_gets_a_message_and_prints_nothing(saved, capfd):
     text = zoo.lightgbm().fit(zoo.X, zoo.y).booster_.model_to_string()
     with pytest.raises(TreeLRError, match="crashes or hangs the library"):
-        load_models(saved(text.replace("left_child=", "left_chilx=").encode()))
+        load_models(saved(text.replace("threshold=", "thresholx=").encode()))
     assert capfd.readouterr() == ("", "")

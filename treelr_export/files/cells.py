@@ -117,6 +117,26 @@ def _mark(cells: Cells, place: Place, decimals: Decimals) -> Mark:
     return "."
 
 
+def is_formula(cells: Cells) -> Any:
+    """Whether a spreadsheet would run a cell, or would but for apostrophes before it."""
+    signed_number = r"^'*\s*[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
+    return pc.and_not(matches(cells, r"(?s)^'*(\s*[=+\-@].|[\t\r])"), matches(cells, signed_number))
+
+
+def guard_formulas(cells: Cells) -> Cells:
+    """Put an apostrophe before what a spreadsheet would run, so that it stays text."""
+    if not anywhere(matches(cells, r"^['\s=+\-@]")):
+        return cells
+    return pc.if_else(is_formula(cells), pc.binary_join_element_wise("'", cells, ""), cells)
+
+
+def unguard_formulas(cells: Cells) -> Cells:
+    """The inverse of `guard_formulas`."""
+    if not anywhere(guarded := pc.starts_with(cells, "'")):
+        return cells
+    return pc.if_else(pc.and_(guarded, is_formula(cells)), pc.utf8_slice_codeunits(cells, 1), cells)
+
+
 def as_typed(cells: Cells) -> Cells:
     return _without(cells, [""])
 

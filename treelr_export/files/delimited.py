@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from treelr_export.errors import TreeLRError
-from treelr_export.files.cells import anywhere, matches
+from treelr_export.files.cells import anywhere, matches, unguard_formulas
 from treelr_export.files.dialect import Dialect
 from treelr_export.files.names import numbered
 from treelr_export.model.arrays import Ints
@@ -77,7 +77,7 @@ def read_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
         pending = b""
         while True:
             fresh = stream.read(BLOCK_BYTES)
-            pending += fresh
+            pending += fresh + stream.read(1) if fresh.endswith(b"\r") else fresh  # never part CR from LF
             end = _end_of_rows(pending, dialect.separator) if fresh else len(pending)
             if not fresh and _end_of_rows(pending + b"\n", dialect.separator) <= end:
                 end = 0
@@ -122,7 +122,10 @@ def _parse(data: bytes, dialect: Dialect, n_rows_above: int) -> list[Any]:
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
             pyarrow.csv.ParseOptions(
-                delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=on_misfit
+                delimiter=dialect.separator,
+                newlines_in_values=True,
+                ignore_empty_lines=len(names) > 1,
+                invalid_row_handler=on_misfit,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
@@ -136,8 +139,8 @@ def _parse(data: bytes, dialect: Dialect, n_rows_above: int) -> list[Any]:
         ) from None
     columns = [column.combine_chunks() for column in table.columns]
     if f'{dialect.separator} "'.encode() in data:  # Arrow sees no quote after a space
-        return [pc.replace_substring_regex(column, r'^ +"([^"]*)" *$', r"\1") for column in columns]
-    return columns
+        columns = [pc.replace_substring_regex(column, r'^ +"([^"]*)" *$', r"\1") for column in columns]
+    return list(map(unguard_formulas, columns)) if b"'" in data else columns
 
 
 def _without_empty_rows(block: Block) -> Block:

@@ -14,6 +14,7 @@ from treelr_export.files.cells import Decimals, is_number, marks_shown, present
 from treelr_export.files.names import listed, loosely, numbered
 
 _SEPARATORS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
+_SPACED_FLOATS = re.compile(r"-?\d+\.[\de+-]+( -?\d+\.[\de+-]+)+")  # as numpy.savetxt writes a row
 _N_SAMPLE_ROWS = 500
 _MAX_TITLE_ROWS = 30
 
@@ -39,7 +40,8 @@ def sniff(head: str, *, whole: bool, header: bool | None, hints: Collection[str]
     if not rows:
         raise TreeLRError("It holds no rows." if whole else "Its first line is too long for a table. Is it CSV?")
     if _width(rows) == 1 or _is_one_column_of_decimals(rows, separator):
-        separator, (rows, ends) = "\t", _split(lines, "\t")
+        separator = " " if all(_SPACED_FLOATS.fullmatch(row[0]) for row in rows) else "\t"
+        rows, ends = _split(lines, separator)
     width = _width(rows)
     start = _n_title_rows(rows, width)
     first, body = rows[start], [row for row in rows[start + 1 :] if len(row) == width]

@@ -13,6 +13,7 @@ import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.files import allowed
+from treelr_export.files.native import check_lightgbm
 from treelr_export.inert import Inert, inert_name, placeholder, refuse_call
 
 _JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
@@ -41,6 +42,8 @@ class _Unpickler(pickle._Unpickler):
         self._placeholder = functools.cache(placeholder)
 
     def load_build(self) -> None:
+        if type(self.stack[-2]).__module__ == "lightgbm.basic" and not inert_name(self.stack[-2]):
+            check_lightgbm(self.stack[-1].get("_handle", self.stack[-1].get("handle")) or "")
         pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
         if type(self.stack[-1]) is joblib.numpy_pickle.NumpyArrayWrapper:
             self.stack[-1] = self._joblib_array(self.stack[-1])
@@ -151,6 +154,8 @@ class _Guarded(_Unpickler):
                 return made
             case "builtins.getattr", (owner, str(attribute)):
                 return self._method(owner, attribute)
+            case "treelr_export.inert.placeholder", (str(module), str(member)):
+                return self._placeholder(module, member)
             case "_codecs.encode", (str(text), "latin1"):
                 return text.encode("latin1")
             case "numpy.dtype", (description, *_):

@@ -11,6 +11,7 @@ from typing import Any
 
 from treelr_export.errors import TreeLRError
 from treelr_export.files import allowed
+from treelr_export.files.native import check_lightgbm
 from treelr_export.inert import placeholder, refuse_call
 
 # The other kinds of node call the type that they name, so each may name only its own.
@@ -73,6 +74,8 @@ def _nodes(value: Any) -> Iterator[dict[str, Any]]:
 def _defuse(node: dict[str, Any]) -> None:
     loader, module, name = node["__loader__"], node["__module__"], node["__class__"]
     dotted = f"{module}.{name}"
+    if loader == "JsonNode" and node["content"].startswith(r'"tree\n'):
+        check_lightgbm(json.loads(node["content"]))
     if loader == "MethodNode":
         method = node["content"]["func"]
         if dotted in allowed.CLASSES and method in allowed.METHODS and not module.startswith("pandas"):

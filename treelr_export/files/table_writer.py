@@ -13,11 +13,9 @@ import pyarrow.parquet as pq
 
 from treelr_export.errors import TreeLRError
 from treelr_export.files.atomic import replacing
-from treelr_export.files.cells import anywhere, matches
+from treelr_export.files.cells import anywhere, guard_formulas, matches
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
-_SIGNED_NUMBER = r"^\s*[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
 
 
 @contextmanager
@@ -88,16 +86,14 @@ def _lines(columns: list[Any], separator: str) -> Any:
 
 
 def _cells(column: Any, name: str, separator: str) -> Any:
-    """Quoted only where needed. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Text, quoted only where needed."""
     try:
         cells = column.cast(pa.string()).fill_null("")
     except pa.ArrowException as error:
         raise TreeLRError(f"Column {name!r} holds {column.type}, which CSV cannot. Write a .parquet file.") from error
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return cells
-    if anywhere(formula := matches(cells, _FORMULA)):
-        formula = pc.and_not(formula, matches(cells, _SIGNED_NUMBER))
-        cells = pc.if_else(formula, pc.binary_join_element_wise("'", cells, ""), cells)
+    cells = guard_formulas(cells)
     if anywhere(special := matches(cells, f'[{separator};"\r\n]')):
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
         cells = pc.if_else(special, quoted, cells)

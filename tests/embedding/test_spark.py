@@ -1,0 +1,105 @@
+"""Spark, for real: a driver and two executor processes on the loopback interface."""
+
+import os
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tests.files import exported
+from treelr_export import Predictor, TreeLRError
+from treelr_export.spark import score
+
+pytestmark = pytest.mark.embedding
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    import pyspark
+    from pyspark.sql import SparkSession
+
+    folder = tmp_path_factory.mktemp("spark")
+    home = folder / "home"  # a local cluster keeps its executors' folders under SPARK_HOME
+    home.mkdir()
+    for part in ("bin", "jars", "python"):
+        (home / part).symlink_to(os.path.join(pyspark.__path__[0], part))
+    environment = {"SPARK_HOME": str(home), "SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.executor.memory": "512m",
+        "spark.local.dir": str(folder),
+        "spark.sql.execution.arrow.maxRecordsPerBatch": "64",
+        "spark.sql.warehouse.dir": str(folder / "warehouse"),
+        "spark.ui.enabled": "false",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        session = SparkSession.builder.master("local-cluster[2,1,1024]").config(map=settings).getOrCreate()
+        deadline = time.monotonic() + 180
+        while len(session.sparkContext._jsc.sc().statusTracker().getExecutorInfos()) < 3:  # the driver is one
+            assert time.monotonic() < deadline, "the executors did not start"
+            time.sleep(0.2)
+        yield session
+        session.stop()
+
+
+def distributed(spark, frame):
+    plain = frame.astype({name: object for name in frame.select_dtypes("category")}).iloc[:, ::-1]
+    return spark.createDataFrame(pa.Table.from_pandas(plain.assign(id=range(len(frame))))).repartition(4)
+
+
+@pytest.mark.parametrize("make", [exported.numeric, exported.with_text])
+@pytest.mark.parametrize("engine", ["kernel", "onnxruntime"])
+def test_scores_agree_with_the_library(spark, make, engine):
+    (model, frame), data = make(), exported.onnx_bytes(make, plain=engine == "onnxruntime")
+    assert Predictor(data).engine == engine
+    rows = distributed(spark, frame)
+    scored = score(rows, data).toArrow().sort_by("id").to_pandas()
+    names = [f"probability_{label}" for label in model.classes_]
+    assert list(scored) == [*rows.columns, *names, "label"]
+    np.testing.assert_allclose(scored[names], model.predict_proba(frame), atol=1e-6)
+    assert scored["label"].tolist() == model.predict(frame).tolist()
+
+
+def test_each_worker_loads_a_model_once(spark):
+    def loads(_):
+        from pyspark import BarrierTaskContext
+
+        from treelr_export.spark import _predictor
+
+        BarrierTaskContext.get().barrier()  # so that both executors answer
+        yield pa.record_batch({"process": [os.getpid()], "n_loads": [_predictor.cache_info().misses]})
+
+    def count():
+        found = spark.range(2, numPartitions=2).mapInArrow(loads, "process long, n_loads long", barrier=True)
+        return dict(found.collect())
+
+    rows = spark.range(800, numPartitions=8).selectExpr("id / 400 as price", "'Oslo' as city")
+    before = count()
+    assert len(score(rows, exported.onnx_bytes(exported.with_text, margin=True), keep=[]).collect()) == 800
+    added = [n_loads - before[process] for process, n_loads in count().items()]
+    assert len(added) == 2 and max(added) == 1
+
+
+def test_wrong_columns_are_refused_before_a_job_starts(spark):
+    data = exported.onnx_bytes(exported.with_text)
+    with pytest.raises(TreeLRError, match="Column 'city' is missing"):
+        score(spark.sql("select 1 as price"), data)
+    with pytest.raises(TreeLRError, match="Column 'cost' is of type date"):
+        score(spark.sql("select 'a' as town, current_date() as cost"), data, columns=["cost", "town"])
+
+
+def test_the_example_scores_a_parquet_table(spark, tmp_path):
+    from examples.spark.score_table import main
+
+    model, frame = exported.with_text()
+    frame.assign(id=range(len(frame))).to_parquet(tmp_path / "rows.parquet")
+    (tmp_path / "model.onnx").write_bytes(exported.onnx_bytes(exported.with_text))
+    main([*(str(tmp_path / name) for name in ("model.onnx", "rows.parquet", "scores")), "--keep", "id"])
+    scored = pd.read_parquet(tmp_path / "scores").sort_values("id")
+    np.testing.assert_allclose(scored["probability_yes"], model.predict_proba(frame)[:, 1], atol=1e-6)
