@@ -131,11 +131,11 @@ class Tally:
         """Regress the labels on the old probabilities: the slope is about 1, and 0 if the labels were shuffled."""
         total, rates = self.observed.sum(), self.observed / self.observed.sum()
         spread = self._moments[1] - self.expected[0] ** 2 / total
-        if not spread.sum() > 1e-9 * total or self.n_rows < 100:
+        if not spread.sum() > 1e-9 * total or total - self.observed.max() < 2 * _LEAST_COUNT:
             return None
         slope = (self._moments[0] - self.expected[0] * rates).sum() / spread.sum()
         variance = 2 * (spread * rates * (1 - rates)).sum() / spread.sum() ** 2
-        if slope > 0.1 or slope + _STANDARD_ERRORS * math.sqrt(variance) > 0.6 or np.count_nonzero(rates) < 2:
+        if slope > 0.1 or slope + _STANDARD_ERRORS * math.sqrt(variance) > 0.6:
             return None
         return (
             f"The model ranks these rows {'backwards' if slope < -0.3 else 'no better than chance'}, so learning from "

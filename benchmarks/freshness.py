@@ -1,0 +1,80 @@
+"""What online updates are worth: NE on the flights data, updated weekly, and on the same rows with no drift.
+
+    python -m benchmarks.freshness [--months 3] [--retrain] [--quick]
+
+A default `TreeLRClassifier` is fitted on the first months. Each later week is scored by the model as it stood when the
+week began, and only then learned. Shuffling all the rows first gives a table with no drift.
+"""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from benchmarks.datasets import flights_table
+from treelr_export.model.arrays import Floats
+from treelr_export.training.estimators import TreeLRClassifier
+from treelr_export.training.metrics import calibration, normalized_entropy
+from treelr_export.training.online.guards import Tally
+from treelr_export.training.online.head import OnlineHead
+from treelr_export.training.online.learners import DEFAULT_LEARNER, LEARNERS
+
+PAPER_RATE = 0.1
+RETRAIN_WEEKS = 4
+
+
+def updated(model: Any, X: Any, y: Any, weeks: list[slice], **settings: Any) -> tuple[Floats, int]:
+    """The probabilities that would have been served, and how many of the updates the guards would have refused."""
+    head, served, n_refused = OnlineHead(model.base_source(), **settings), [], 0
+    for week in weeks:
+        scored, tally = head.learn(model.to_rows(X[week]), y[week], old=head.scorer()), Tally(2)
+        assert scored.old is not None
+        tally.add(y[week], np.ones(len(scored.old)), scored.old, scored.new)
+        served.append(scored.old)
+        n_refused += tally.fault() is not None
+    return np.concatenate(served), n_refused
+
+
+def retrained(X: Any, y: Any, weeks: list[slice]) -> Floats:
+    served = []
+    for group in (weeks[start : start + RETRAIN_WEEKS] for start in range(0, len(weeks), RETRAIN_WEEKS)):
+        model = TreeLRClassifier().fit(X[: group[0].start], y[: group[0].start])
+        served.append(model.predict_proba(X[group[0].start : group[-1].stop]))
+    return np.concatenate(served)
+
+
+def report(name: str, table: Any, weeks: list[slice], *, retrain: bool) -> None:
+    X, y, first = table.drop(columns=["date", "late"]), table["late"].to_numpy(), weeks[0].start
+    model = TreeLRClassifier().fit(X[:first], y[:first])
+    runs = {"frozen": (model.predict_proba(X[first:]), 0)}
+    for learner in LEARNERS:
+        runs[learner + " (default)" * (learner == DEFAULT_LEARNER)] = updated(model, X, y, weeks, learner=learner)
+    runs[f"{DEFAULT_LEARNER} at the paper's rate, {PAPER_RATE}"] = updated(model, X, y, weeks, rate=PAPER_RATE)
+    if retrain:
+        runs[f"retrained every {RETRAIN_WEEKS} weeks"] = retrained(X, y, weeks), 0
+    frozen = normalized_entropy(y[first:], runs["frozen"][0])
+    for label, (p, n_refused) in runs.items():
+        ne = normalized_entropy(y[first:], p)
+        figures = f"{ne:.4f} | {ne / frozen - 1:+.2%} | {calibration(y[first:], p):.3f} | {n_refused} of {len(weeks)}"
+        print(f"| {name} | {label} | {figures} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--months", type=int, default=3, help="months to train on")
+    parser.add_argument("--retrain", action="store_true", help="also train anew on all earlier rows, which is slow")
+    parser.add_argument("--quick", action="store_true", help="use every 20th flight")
+    options = parser.parse_args()
+    table = flights_table()[:: 20 if options.quick else 1].reset_index(drop=True)
+    first = int((table["month"] <= options.months).sum())
+    week = (table["date"][first:] - table["date"][first].normalize()).dt.days.to_numpy() // 7
+    starts = (first + np.unique(week, return_index=True)[1]).tolist()
+    weeks = [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(table)], strict=True)]
+
+    print("| Rows | Model | NE | Against frozen | Calibration | Guards would refuse |\n|---|---|---|---|---|---|")
+    report("in date order", table, weeks, retrain=options.retrain)
+    report("shuffled", table.sample(frac=1, random_state=0), weeks, retrain=False)
+
+
+if __name__ == "__main__":
+    main()

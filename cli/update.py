@@ -1,0 +1,94 @@
+"""`treelr-export update`"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from treelr_export.errors import ParityError, TreeLRError
+
+from .export import check_output, default_output
+from .options import Data, Expect, Header, Layout, Missing, Trust
+from .render import Flag, Json, progress, show
+
+Learner = Literal["per-coordinate", "per-weight-sqrt", "per-weight", "global", "constant", "bopr"]
+
+
+def update(
+    files: Annotated[list[Path], Parameter(name="MODEL... ROWS")],
+    /,
+    *,
+    output: Annotated[Path, Parameter(name=["--output", "-o"])],
+    onnx: Path | None = None,
+    target: str | None = None,
+    learner: Learner | None = None,
+    rate: float | None = None,
+    max_labels: int | None = None,
+    negative_rate: float = 1.0,
+    force: Flag = False,
+    dtype: Literal["float32", "float64"] | None = None,
+    data: Data = None,
+    expect: Expect = None,
+    layout: Layout = None,
+    missing: Missing = None,
+    trust: Trust = False,
+    header: Header = None,
+    json: Json = False,
+) -> None:
+    """Update a model's head from new labelled rows, and write it with its refreshed, verified ONNX file.
+
+    Parameters
+    ----------
+    files
+        The saved model (one file, or one for each of its parts), then a table of new rows in time order.
+    output
+        The updated model, with the learner's state. It may be the model that `train` or `update` wrote.
+    onnx
+        The graph to write. The default is the output with the ending .onnx.
+    target
+        The column of labels. The default is the one that the model last learned from, or else `click`.
+    learner
+        A scheme of rates for SGD, or Bayesian online probit regression. At first, per-coordinate.
+    rate
+        A fixed learning rate, or for bopr the prior variance. By default it is chosen from the data.
+    max_labels
+        The most labels to learn for each ID column. At first, 100,000.
+    negative_rate
+        The share of negatives that the rows have kept, if they were down-sampled.
+    force
+        Update even if the rows look broken, were learned before, or make the model worse.
+    dtype
+        The type of the input X. The default is that of the graph being replaced, or else the model's own.
+    """
+    *models, rows = files
+    if not models:
+        raise TreeLRError("Give the model and then the new rows: treelr-export update model.pkl rows.csv -o new.pkl")
+    onnx = onnx or default_output(output)
+    if output.suffix.lower() == ".onnx" or os.path.realpath(output) == os.path.realpath(onnx):
+        raise TreeLRError(f"-o names the updated pickle, so {output} will not do. Name the graph with --onnx.")
+    check_output(output, [rows, data, expect])
+    check_output(onnx, [*files, data, expect])
+
+    with progress("Loading", total=1) as report:
+        from treelr_export import updating
+        from treelr_export.given import Given
+
+        try:
+            result = updating.update(
+                Given(models, data, expect, layout, missing, trust, header),
+                rows,
+                output,
+                onnx,
+                target=target,
+                learner=learner,
+                rate=rate,
+                max_labels=max_labels,
+                negative_rate=negative_rate,
+                dtype=dtype,
+                force=force,
+                progress=lambda stage, done: report(stage, completed=done),
+            )
+        except ParityError as error:
+            raise ParityError(f"{error}\nNo file was changed.") from None
+    show(result, json)
