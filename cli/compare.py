@@ -1,0 +1,74 @@
+"""`treelr-export compare ROWS --target COLUMN`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from treelr_export.errors import TreeLRError
+
+from .export import check_output
+from .options import Header
+from .render import Json, note, progress, show
+from .table_options import Drop, Ids, Keep, Positive, Target, Task, Time
+
+Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+Threads = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=1024))]
+
+
+def compare(
+    rows: Path,
+    /,
+    *,
+    target: Target,
+    output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
+    group: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
+    ids: Ids = (),
+    drop: Drop = (),
+    keep: Keep = (),
+    positive: Positive = None,
+    time: Time = None,
+    task: Task = None,
+    header: Header = None,
+    max_rows: Annotated[int, Parameter(validator=validators.Number(gte=100))] = 100_000,
+    seed: Seed = 0,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Compare LR, trees alone, the textbook GBDT+LR recipes and our default on a table, and write an HTML report.
+
+    With --time, the report also replays the table in order, with a frozen, an updated and a retrained model.
+
+    Parameters
+    ----------
+    rows
+        A CSV, TSV or Parquet file.
+    output
+        The page to write; report.html by default.
+    group
+        Columns to try the model without, as in `history=clicks_7d,views_*`. Repeat it for each group.
+    max_rows
+        The most rows to train on. A larger table is sampled.
+    seed
+        The same seed and rows give the same split and models.
+    threads
+        The default is every core.
+    """
+    path = output or Path("report.html")
+    check_output(path, [rows])
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise TreeLRError(f"The report is an HTML page, so its name must end in .html, which {path} does not.")
+
+    with progress("Reading the table") as update:
+        from treelr_export.comparison import page, run
+        from treelr_export.files.atomic import replacing
+        from treelr_export.training.table import TableOptions, read_prepared
+
+        if output is None and path.exists() and not page.is_report(path):
+            raise TreeLRError(f"{path} exists, and `compare` did not write it. Name the output with -o.")
+        table = read_prepared(rows, TableOptions(target, ids, drop, keep, positive, time, task), header=header)
+        with replacing(path) as draft:  # a place that cannot be written fails before the training, not after
+            result = run.compare(table, groups=group, max_rows=max_rows, seed=seed, threads=threads, progress=update)
+            draft.write_text(page.render(result), "utf-8", "replace")
+    show(result, json)
+    note(f"Wrote {path}")

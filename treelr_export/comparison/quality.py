@@ -1,0 +1,137 @@
+"""How good a model's scores are on the test rows: figures with intervals, and curves.
+
+`y` is each row's class index, with `scores` (n_rows, n_classes); or its value, with `scores` (n_rows, 1).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+from sklearn.metrics import precision_recall_fscore_support, roc_curve
+
+from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.training import metrics
+
+N_BLOCKS = 30
+N_BINS = 10
+_FALSE_POSITIVE_RATES = np.union1d(np.linspace(0, 1, 101), np.geomspace(1e-4, 0.5, 100))
+
+Metric = Callable[[Array, Array], float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and its 95% interval. Any of the three is NaN where the rows cannot define it."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    x: tuple[float, ...]
+    y: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class ClassQuality:
+    label: str
+    n_rows: int
+    precision: float
+    recall: float
+    f1: float
+
+
+class Jackknife:
+    """Intervals from leaving out one block of the test rows at a time. Every model gets the same blocks."""
+
+    def __init__(self, y: Array, order: Ints) -> None:
+        """Each block is a run of `order`: shuffled rows, or rows by time, since neighbours in time are alike."""
+        self.y = y
+        self._blocks = np.array_split(order, min(N_BLOCKS, len(order)))
+
+    def estimate(self, metric: Metric, scores: Array, bounds: tuple[float, float] = (0, math.inf)) -> Estimate:
+        return self._around(lambda rows: metric(self.y[rows], scores[rows]), bounds)
+
+    def change(self, scores: Array, reference: Array) -> Estimate:
+        """How much higher the `loss` is than the reference's, as a share. Pairing the rows narrows the interval."""
+
+        def share(rows: Array) -> float:
+            return metrics.ratio(loss(self.y[rows], scores[rows]), loss(self.y[rows], reference[rows])) - 1
+
+        return self._around(share, (-1, math.inf))
+
+    def _around(self, figure: Callable[[Array], float], bounds: tuple[float, float]) -> Estimate:
+        rows, n_blocks = np.arange(len(self.y)), len(self._blocks)
+        value = figure(rows)
+        if n_blocks < 2:
+            return Estimate(value, math.nan, math.nan)
+        without = [figure(np.delete(rows, block)) for block in self._blocks]
+        reach = stats.t.ppf(0.975, n_blocks - 1) * np.std(without) * math.sqrt(n_blocks - 1)
+        return Estimate(value, *np.clip([value - reach, value + reach], *bounds).tolist())
+
+
+def loss(y: Array, scores: Array) -> float:
+    """The figure that models are ranked by: NE, or RMSE for regression."""
+    return _rmse(y, scores) if scores.shape[1] == 1 else metrics.normalized_entropy(y, scores)
+
+
+def figures(jackknife: Jackknife, scores: Array) -> dict[str, Estimate]:
+    if scores.shape[1] == 1:
+        return {
+            "rmse": jackknife.estimate(_rmse, scores),
+            "mae": jackknife.estimate(lambda y, p: float(np.abs(y - p[:, 0]).mean()), scores),
+            "r2": jackknife.estimate(lambda y, p: 1 - metrics.ratio(_rmse(y, p) ** 2, y.var()), scores, (-math.inf, 1)),
+        }
+    # The class furthest off is chosen once. Chosen again for each block, it would jump between 0.9 and 1.1.
+    calibrations = [_calibration_of(k) for k in _judged(jackknife.y, scores)] or [_calibration_of(1)]
+    worst = max(calibrations, key=lambda metric: abs(metric(jackknife.y, scores) - 1))
+    return {
+        "auc": jackknife.estimate(metrics.auc, scores, (0, 1)),
+        "ne": jackknife.estimate(metrics.normalized_entropy, scores),
+        "log_loss": jackknife.estimate(metrics.log_loss, scores),
+        "calibration": jackknife.estimate(worst, scores),
+        "accuracy": jackknife.estimate(lambda y, p: float(np.mean(p.argmax(axis=1) == y)), scores, (0, 1)),
+    }
+
+
+def by_class(y: Ints, scores: Array, labels: Sequence[str]) -> tuple[ClassQuality, ...]:
+    """Each row is given its most probable class."""
+    found = precision_recall_fscore_support(y, scores.argmax(axis=1), labels=range(len(labels)), zero_division=np.nan)
+    precision, recall, f1, n_rows = (values.tolist() for values in found)
+    return tuple(map(ClassQuality, labels, map(int, n_rows), precision, recall, f1))
+
+
+def roc(y: Ints, scores: Array) -> Curve:
+    """For several classes, the mean of each against the rest, as for AUC."""
+    curves = [roc_curve(y == k, scores[:, k])[:2] for k in _judged(y, scores) if np.any(y != k)]
+    if not curves:
+        return Curve((), ())
+    hit_rate = np.mean([np.interp(_FALSE_POSITIVE_RATES, *curve) for curve in curves], axis=0)
+    return Curve((0.0, *_FALSE_POSITIVE_RATES.tolist()), (0.0, *hit_rate.tolist()))
+
+
+def reliability(y: Array, scores: Array) -> Curve:
+    """The mean prediction and outcome in each tenth of the rows. For several classes, those of the likeliest class."""
+    if scores.shape[1] > 2:
+        predicted, outcome = scores.max(axis=1), scores.argmax(axis=1) == y
+    else:
+        predicted, outcome = scores[:, -1], y
+    edges = np.quantile(predicted, np.linspace(0, 1, N_BINS + 1)[1:-1])
+    _, bins, counts = np.unique(np.searchsorted(edges, predicted), return_inverse=True, return_counts=True)
+    return Curve(*(tuple((np.bincount(bins, values) / counts).tolist()) for values in (predicted, outcome)))
+
+
+def _rmse(y: Floats, scores: Array) -> float:
+    return float(np.sqrt(np.mean((y - scores[:, 0]) ** 2)))
+
+
+def _judged(y: Ints, scores: Array) -> list[int]:
+    return [k for k in np.unique(y).tolist() if k == 1 or scores.shape[1] > 2]
+
+
+def _calibration_of(k: int) -> Metric:
+    return lambda y, p: metrics.calibration(y == k, p[:, k])
