@@ -26,7 +26,8 @@ def us_a_call(calls: dict[str, tuple[Callable[[Any], Any], Sequence[Any]]], seco
                 continue
             count = counts[name]
             turn = [inputs[index % len(inputs)] for index in range(position[name], position[name] + count)]
-            call(inputs[position[name] % len(inputs) - 1]) if count > 2 else None
+            if count > 2:
+                call(inputs[position[name] % len(inputs) - 1])  # the others have pushed its model out of the cache
             start = time.perf_counter()
             for rows in turn:
                 call(rows)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +99,8 @@ def _onedal(booster: Any) -> Rival:
     model = daal4py.mb.convert_model(booster)
     fptype = "double" if isinstance(booster, lightgbm.Booster) else "float"
     options = {"nClasses": model.n_classes_, "fptype": fptype, "resultsToEvaluate": "computeClassProbabilities"}
-    # An algorithm object keeps its first result's shape, so each call needs a new one.
-    return Rival(
-        "oneDAL",
-        lambda rows: daal4py.gbt_classification_prediction(**options).compute(rows, model.daal_model_).probabilities,
-    )
+    algorithm = cache(lambda _: daal4py.gbt_classification_prediction(**options))  # each serves one batch size
+    return Rival("oneDAL", lambda rows: algorithm(len(rows)).compute(rows, model.daal_model_).probabilities)
 
 
 def _ydf(case: Case) -> Rival:
@@ -113,7 +111,7 @@ def _ydf(case: Case) -> Rival:
         return {f"x{index:04}": np.ascontiguousarray(column) for index, column in enumerate(rows.T)}
 
     scorer = case.source.scorer
-    learner = ydf.GradientBoostedTreesLearner(label="y", num_trees=1, validation_ratio=0, num_threads=1)
+    learner = ydf.GradientBoostedTreesLearner(label="y", num_trees=1, validation_ratio=0.0, num_threads=1)
     model = learner.train(columns(case.rows) | {"y": case.y}, verbose=0)
     spec = {column.name: (index, column.numerical.mean) for index, column in enumerate(model.data_spec().columns)}
     while model.num_trees():

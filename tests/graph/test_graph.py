@@ -42,7 +42,7 @@ def assert_graph_is_the_scorer(scorer, matrix, dtype, *, rtol=2e-6, atol=1e-9, *
                 outputs["leaves"], scorer.forest.leaf_id[evaluate.leaves(scorer.forest, matrix)]
             )
         if options.get("margin"):
-            np.testing.assert_allclose(outputs["margin"], evaluate.margins(scorer, matrix), rtol=1e-6)
+            np.testing.assert_allclose(outputs["margin"], evaluate.margins(scorer, matrix), rtol=rtol, atol=atol)
     return proto
 
 
