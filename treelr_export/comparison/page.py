@@ -23,12 +23,14 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1b1b1b; background: #fff; m
        padding: 16px 20px 48px; overflow-wrap: anywhere }
 h1 { font-size: 26px; margin-bottom: 4px } h3 { font-size: 15px; margin: 18px 0 0 }
 h2 { font-size: 20px; margin: 36px 0 6px; padding-top: 14px; border-top: 1px solid #ddd }
-p, dl { margin: 6px 0; max-width: 860px } dt { font-weight: 600 } dd { margin: 0 0 6px }
+p, dl { margin: 6px 0; max-width: 860px } dl { font-size: 13px }
+dt { font-weight: 600; float: left; margin-right: 8px } dd { margin: 0 0 5px }
 .aside, small { color: #595959 } small { display: block; font-size: 12px; font-weight: 400; line-height: 1.1 }
 .note { background: #fff6dd; padding: 6px 10px }
 .scroll { overflow-x: auto } summary { cursor: pointer; margin: 8px 0 }
 table { border-collapse: collapse; margin: 10px 0; font-variant-numeric: tabular-nums }
-th, td { padding: 5px 11px; text-align: right; vertical-align: top; white-space: nowrap; border-bottom: 1px solid #e6e6e6 }
+th, td { padding: 5px 11px; text-align: right; vertical-align: top; white-space: nowrap;
+         border-bottom: 1px solid #e6e6e6 }
 th { border-bottom-color: #888 } .left { text-align: left; white-space: pre-wrap; min-width: 120px; max-width: 380px }
 td svg { margin-left: 8px } .ours tbody tr:last-child { font-weight: 600; background: #f2f6fa }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(400px, 100%), 1fr)); gap: 16px 28px;
@@ -173,8 +175,9 @@ def _importance(found: Comparison) -> Iterator[Element]:
 
     yield element("h2", "Which columns matter")
     yield _aside(
-        f"For the default model. Each column was shuffled {N_SHUFFLES} times among {found.n_shuffled_rows:,} test rows. "
-        "Gain is what the trees' splits won in training, so it leaves out the head and favours columns with many values."
+        f"For the default model. Each column was shuffled {N_SHUFFLES} times among {found.n_shuffled_rows:,} test "
+        "rows. Gain is what the trees' splits won in training, so it leaves out the head and favours columns with "
+        "many values."
     )
     yield table(ranked[:_SHOWN_COLUMNS])
     if rest := ranked[_SHOWN_COLUMNS:]:
@@ -219,8 +222,9 @@ def _replay(found: Comparison) -> Iterator[Element]:
     age_axes = Axis("Periods since training", whole=True), Axis("NE against the freshest model", percent=True)
     yield element("h2", "Over time")
     yield _aside(
-        f"{SWEEP_SHAPE} with a head, trained on the earliest {replay.n_train_rows:,} rows. The model is then left frozen, "
-        "has its head updated by each online learner, or is retrained. Every row is scored before it is learned from."
+        f"{SWEEP_SHAPE} with a head, trained on the earliest {replay.n_train_rows:,} rows. The model is then left "
+        "frozen, has its head updated by each online learner, or is retrained. Every row is scored before it is "
+        "learned from."
     )
     yield _plots(
         line_plot("NE over time", series(replay.ne.__getitem__), period, Axis("NE")),

@@ -16,7 +16,7 @@ from treelr_export.training import metrics
 
 N_BLOCKS = 30
 N_BINS = 10
-_FALSE_POSITIVE_RATES = np.union1d(np.linspace(0, 1, 101), np.geomspace(1e-4, 0.5, 100))
+_FALSE_POSITIVE_RATES = np.union1d(np.linspace(0, 1, 251), np.geomspace(1e-4, 0.1, 60))
 
 Metric = Callable[[Array, Array], float]
 
@@ -58,9 +58,10 @@ class Jackknife:
 
     def change(self, scores: Array, reference: Array) -> Estimate:
         """How much higher the `loss` is than the reference's, as a share. Pairing the rows narrows the interval."""
+        scale = loss(self.y, reference)  # held fixed, so that the interval excludes 0 when the difference's does
 
         def share(rows: Array) -> float:
-            return metrics.ratio(loss(self.y[rows], scores[rows]), loss(self.y[rows], reference[rows])) - 1
+            return metrics.ratio(loss(self.y[rows], scores[rows]) - loss(self.y[rows], reference[rows]), scale)
 
         return self._around(share, (-1, math.inf))
 

@@ -144,7 +144,7 @@ class Comparison:
     def ablation_table(self) -> Table:
         whole = ("(nothing)", "", _with_interval(self.models[-1].figures[self.loss_key]), "")
         rows = [
-            (a.group, listing(a.columns), _with_interval(a.loss), _change(a.against_default)) for a in self.ablations
+            (a.group, listing(a.columns, 3), _with_interval(a.loss), _change(a.against_default)) for a in self.ablations
         ]
         return Table(("Left out", "Columns", self.loss_name, "Change"), [whole, *rows], n_left=2)
 
@@ -158,7 +158,7 @@ class Comparison:
         if 0 < len(self.classes) <= 10:
             parts += [f"{name} by class\n{self.class_table(name.lower())}" for name in ("Recall", "F1")]
         leading = [f"{one.column} ({percent(one.permutation)})" for one in self.importances]
-        parts.append(f"{self.loss_name} with a column shuffled: {listing(leading, 5)}")
+        parts.append(f"{self.loss_name} with a column shuffled: {listing(leading, 3)}")
         if unused := [reading.column for reading in self.readings if reading.role == "left out"]:
             parts[-1] += f"\nColumns not used: {listing(unused)}"
         if self.ablations:
@@ -172,7 +172,7 @@ class Comparison:
 
 
 def number(value: float, beside: float | None = None) -> str:
-    """Four decimals, or about five digits for figures far from 1. An interval is written like the figure `beside` it."""
+    """Four decimals, or five digits far from 1. An interval is written like the figure `beside` it."""
     size = abs(value if beside is None else beside)
     digits = math.floor(math.log10(size)) if 0 < size < math.inf else 0
     return _fixed(value, 4 if -2 <= digits <= 0 else min(max(4 - digits, 0), 12))

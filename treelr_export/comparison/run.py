@@ -87,7 +87,7 @@ def compare(
         n_shuffled_rows=n_shuffled_rows,
         ablations=tuple(_ablations(trial, left_out, jackknife, reference)),
         replay=_replay(trial, notes) if table.time else None,
-        timing=f"Latency is the median call from Python on {BATCH:,} test rows, a row, on one thread of {cpu_name()}.",
+        timing=f"Latency is the median call from Python at batch {BATCH:,}, on one thread of {cpu_name()}.",
         notes=tuple(notes),
     )
 
