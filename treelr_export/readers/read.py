@@ -1,17 +1,29 @@
-"""From whatever the user saved to a `Source`."""
+"""From whatever the user saved to a `Source`. A layout is read, stated or proved against scores, never guessed."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from treelr_export.errors import TreeLRError
+from treelr_export.errors import ParityError, TreeLRError
+from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Array
-from treelr_export.model.columns import Rows
-from treelr_export.model.link import LOGISTIC, SOFTMAX
-from treelr_export.readers.ensembles import is_ensemble, read_ensemble
+from treelr_export.readers.assembly import ensemble_source
+from treelr_export.readers.ensembles.checks import damaged
 from treelr_export.readers.evidence import Sample
-from treelr_export.readers.source import Ensemble, Source, Verdict
+from treelr_export.readers.kinds import contents, library_of, name_of, trees_in
+from treelr_export.readers.loose.layout import Layout, parse_layout
+from treelr_export.readers.loose.parts import Parts, find_parts
+from treelr_export.readers.proof import agrees_with_judge, expect_failure, first_difference
+from treelr_export.readers.readings import Candidate, candidates
+from treelr_export.readers.source import Source
+from treelr_export.readers.trace import Stated, MissingUnrecorded, counted
+
+__all__ = ["ensemble_source", "read_model"]
+
+_MARKERS_TRIED = 4
 
 
 def read_model(
@@ -23,60 +35,146 @@ def read_model(
     missing: float | None = None,
     trust: bool = False,
 ) -> Source:
-    if expect is not None or layout is not None:
-        raise TreeLRError("--expect and --layout are not supported.")
-    if hasattr(model, "to_source"):
-        source: Source = model.to_source()
-        return source
-    sparse = True if sample and sample.sparse else None
-    if is_ensemble(model):
-        return ensemble_source(read_ensemble(model, missing=missing, sparse=sparse))
-    parts = list(model.values() if isinstance(model, dict) else model if isinstance(model, list | tuple) else [model])
-    trees = [part for part in parts if is_ensemble(part)]
-    encoders = [part for part in parts if type(part).__name__ == "OneHotEncoder"]
-    heads = [part for part in parts if type(part).__name__ == "LogisticRegression"]
-    if not len(trees) == len(encoders) == len(heads) == 1 or len(parts) != 3:
-        raise TreeLRError("The model must be trees, a OneHotEncoder and a LogisticRegression.")
-    ensemble, encoder, head = read_ensemble(trees[0], missing=missing, sparse=sparse), encoders[0], heads[0]
-    forest, start = ensemble.scorer.forest, 0
-    values = np.zeros((forest.n_leaves, len(head.coef_)))
-    for tree, ids in enumerate(encoder.categories_):
-        for column, leaf in enumerate(ids, start):
-            values[(forest.tree_of_leaf == tree) & (forest.leaf_id == leaf)] = head.coef_[:, column]
-        start += len(ids)
-    scorer = replace(
-        ensemble.scorer,
-        forest=forest.with_values(values),
-        bias=np.asarray(head.intercept_, float),
-        link=LOGISTIC if len(head.coef_) == 1 else SOFTMAX,
-        classes=tuple(head.classes_.tolist()),
+    """Read an estimator, a Pipeline, or a tuple, list, dict or object of the user's own that holds fitted parts.
+
+    `expect` holds scores from the user's code for every row of `sample`, and is always checked. `trust` lets an
+    object of the user's own be the judge. Either proves what the model does not record, and `layout` and `missing`
+    state it.
+    """
+    if expect is not None and sample is None:
+        raise TreeLRError("--expect holds the scores of some rows. Pass those rows with --data.")
+    pieces = None if layout is None else parse_layout(layout)
+    with _reading(model):
+        parts = find_parts(model)
+        owner = parts.owner if trust and _can_predict(parts.owner) else None
+        if sample is not None and expect is not None:
+            return _proved_by_scores(parts, pieces, Stated(sample, missing), expect, owner)
+        found = candidates(parts, pieces, Stated(sample, missing))
+        if owner is not None:
+            return _proved_by_owner(found, owner, sample)
+        certain = [candidate for candidate in found if candidate.certain and not candidate.doubts]
+        if not certain:
+            raise _unproved(found, parts)
+        return _described(certain[0], certain[0].assembly.source)
+
+
+def _proved_by_scores(parts: Parts, layout: Layout | None, given: Stated, expect: Array, owner: Any) -> Source:
+    sample = given.sample
+    assert sample is not None
+    failures: list[tuple[float, ParityError, Candidate]] = []
+    for found in _rounds(parts, layout, given):
+        fitting, unreadable = [], []
+        for candidate in found:
+            try:
+                failure = expect_failure(candidate.assembly.source, sample, expect)
+            except TreeLRError as error:  # the sample may lack a column that only this layout reads
+                unreadable.append(error)
+                continue
+            if failure is None:
+                fitting.append(candidate)
+            else:
+                failures.append((*failure, candidate))
+        if not fitting and not failures:
+            raise unreadable[0]
+        if fitting:
+            chosen = _only(fitting, "--expect")
+            source = chosen.assembly.source
+            with suppress(TreeLRError):  # the scores suffice where the user's code cannot run on made rows
+                source = source if owner is None else _proved_by_owner([chosen], owner, sample)
+            judged_by = f"{source.judged_by}, and {counted(len(expect), 'score')} from your code (--expect)"
+            return _described(chosen, replace(source, judged_by=judged_by))
+    _, error, nearest = min(failures, key=lambda failure: failure[0])
+    tried = list(dict.fromkeys(candidate.layout for _, _, candidate in failures if candidate.layout))
+    if len(tried) < 2:
+        raise error
+    raise ParityError(
+        f"{error} Of the {len(tried)} layouts tried, {nearest.layout!r} came nearest; --layout states another."
     )
-    stack = replace(
-        ensemble,
-        scorer=scorer,
-        predict=lambda X: head.predict_proba(encoder.transform(ensemble.apply(X))),
-        can_predict=ensemble.can_apply,
-        needs_head=None,
+
+
+def _rounds(parts: Parts, layout: Layout | None, given: Stated) -> Iterator[list[Candidate]]:
+    """The readings as the model stands, and then those in which XGBoost lost its value for missing."""
+    try:
+        found = candidates(parts, layout, given)
+    except MissingUnrecorded:
+        found = [c for marker in (np.nan, 0.0) for c in candidates(parts, layout, Stated(given.sample, marker))]
+    yield found
+    source = found[0].assembly.source
+    only_xgboost = all(library_of(trees) == "xgboost" for trees in trees_in(parts.trees))
+    if given.sample is not None and given.missing is None and only_xgboost and source.missing == "NaN":
+        numbers = given.sample.rows(source.scorer.columns, source.named).numbers[:10_000]
+        values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
+        common = values[np.argsort(-counts, kind="stable")[:_MARKERS_TRIED]].tolist()
+        others: list[Candidate] = []
+        for marker in dict.fromkeys([*common, *values[:1].tolist(), *values[-1:].tolist()]):
+            with suppress(TreeLRError):
+                others += candidates(parts, layout, Stated(given.sample, marker))
+        yield others
+
+
+def _proved_by_owner(found: Sequence[Candidate], owner: Any, sample: Sample | None) -> Source:
+    """The reading that the user's own code agrees with, or else the nearest, for parity to show the worst row."""
+    distances, failures = {}, []
+    for candidate in found:
+        try:
+            distances[candidate] = agrees_with_judge(candidate.assembly.judged_by_owner(owner), sample)
+        except TreeLRError as error:
+            failures.append(error)
+    if not distances:
+        raise TreeLRError(f"{failures[0]} Or pass --data and --expect, with scores from your own code.")
+    fitting = [candidate for candidate, distance in distances.items() if not distance]
+    chosen = _only(fitting, name_of(owner)) if fitting else min(distances, key=distances.__getitem__)
+    return _described(chosen, chosen.assembly.judged_by_owner(owner))
+
+
+def _only(fitting: Sequence[Candidate], proof: str) -> Candidate:
+    other = first_difference([candidate.assembly.source for candidate in fitting])
+    if other is None:
+        return fitting[0]
+    both = fitting[0], fitting[other]
+    if both[0].layout == both[1].layout:
+        choices = [f"--missing {candidate.missing:g}" for candidate in both]
+    else:
+        choices = [f"--layout {candidate.layout or 'leaves'!r}" for candidate in both]
+    raise TreeLRError(
+        f"Both {choices[0]} and {choices[1]} give the scores from {proof} on these rows, but they differ on others. "
+        "Pass more varied rows, or the option that is right."
     )
-    return ensemble_source(stack)
 
 
-def ensemble_source(ensemble: Ensemble) -> Source:
-    """Trees with their own leaf values and link."""
-    if ensemble.needs_head:
-        raise TreeLRError(ensemble.needs_head)
+def _described(candidate: Candidate, source: Source) -> Source:
+    line = f"Layout: {candidate.layout}"
+    return source if candidate.layout is None or line in source.found else replace(source, found=(*source.found, line))
 
-    def run(function: Any, rows: Rows, able: Array) -> Array:
-        some = function(ensemble.native(rows[able])) if able.any() else np.zeros((0, 1))
-        whole = np.zeros((len(rows), some.shape[1]), some.dtype)
-        whole[able] = some
-        return whole
 
-    def judge(rows: Rows) -> Verdict:
-        scored, routed = ensemble.can_predict(rows), ensemble.can_apply(rows)
-        return Verdict(run(ensemble.predict, rows, scored), run(ensemble.apply, rows, routed), scored, routed)
+def _unproved(found: Sequence[Candidate], parts: Parts) -> TreeLRError:
+    steps = ["pass --data and --expect, with scores from your own code for those rows"]
+    if parts.owner is not None or any(inert_name(item) for item in parts.own) or found[0].assembly.doubts:
+        steps.append("pass --trust, to run that code as the judge, if it can be imported here")
+    if clear := [candidate for candidate in found if not candidate.doubts]:
+        shown = " or ".join(repr(candidate.layout or "leaves") for candidate in clear[:4])
+        doubt = f"the model does not record how the parts go together, which could be {shown}"
+        steps.append("state the layout with --layout")
+    else:
+        doubt = min((candidate.doubts for candidate in found), key=len)[0]
+        steps += ["save only the parts to export"] * (not parts.own and not found[0].assembly.doubts)
+    return TreeLRError(f"Cannot export without proof: {doubt}. Either {', or '.join(steps)}.")
 
-    found = (ensemble.found,)
-    return Source(
-        ensemble.scorer, judge, found, "the model itself", ensemble.libraries, ensemble.missing, ensemble.named
+
+def _can_predict(owner: Any) -> bool:
+    runs = owner is not None and all(
+        inert_name(item) is None for item in [owner, *contents(getattr(owner, "__dict__", {}))]
     )
+    return runs and (hasattr(owner, "predict_proba") or hasattr(owner, "predict"))
+
+
+@contextmanager
+def _reading(model: Any) -> Iterator[None]:
+    """A loaded object can hold anything in any attribute, or come from a version that names them otherwise."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        if isinstance(error, TreeLRError):
+            raise
+        cause = str(error).partition("\n")[0][:200]
+        raise damaged(f"its {name_of(model)} cannot be read ({type(error).__name__}: {cause})") from error

@@ -1,0 +1,129 @@
+"""One complete way to read a model, and the `Source` that it makes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sklearn.pipeline import FeatureUnion
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.link import Link
+from treelr_export.readers.ensembles.inputs import column_names
+from treelr_export.readers.fold import fold
+from treelr_export.readers.heads import Reading, Voting, needs_head, probabilities_of, read_predictor
+from treelr_export.readers.input_columns import InputColumns
+from treelr_export.readers.judge import StackJudge, ensemble_judge, given_to
+from treelr_export.readers.kinds import end_of, is_library_part, is_ours, is_trees, name_of, trees_in
+from treelr_export.readers.source import Ensemble, Source
+from treelr_export.readers.table import Batch, Table
+from treelr_export.readers.trace import Stated, Trace, require_fitted
+
+_STEPS_IN_FLOAT32 = "Steps: computed in float32, as the sample is"
+
+
+@dataclass(frozen=True, eq=False)
+class Assembly:
+    source: Source  # judged by the parts, each run by its own library
+    doubts: tuple[str, ...]
+    judged_by_owner: Callable[[Any], Source]  # the same, with scores from the user's object that holds the parts
+
+
+def ensemble_source(ensemble: Ensemble) -> Source:
+    """Trees with their own leaf values and link."""
+    if ensemble.needs_head:
+        raise needs_head(ensemble.found.partition(":")[0], ensemble.needs_head)
+    return Source(
+        scorer=ensemble.scorer,
+        judge=ensemble_judge(ensemble),
+        found=(ensemble.found,),
+        judged_by="the model itself",
+        libraries=ensemble.libraries,
+        missing=ensemble.missing,
+        named=ensemble.named,
+    )
+
+
+def assemble_whole(model: Any, given: Stated) -> Assembly:
+    """A model that records how its parts go together, such as a Pipeline."""
+
+    def read(trace: Trace, float32: bool) -> tuple[Reading, Table]:
+        table = trace.inputs.table(range(len(trace.inputs.names)), sparse=given.sparse, float32=float32)
+        return read_predictor(model, table, trace), table
+
+    def traced() -> Assembly:
+        return assemble(model, lambda: inputs_of(model, given), read, given, f"the {name_of(model)} itself")
+
+    if not is_trees(model):
+        return traced()
+    if is_ours(model) and given.missing is not None:
+        raise TreeLRError(f"--missing is for XGBoost, but {name_of(model)} records what is missing. Leave it out.")
+    source = model.to_source() if is_ours(model) else ensemble_source(given.fitted_on(model, None))
+    return Assembly(source, (), lambda owner: traced().judged_by_owner(owner))
+
+
+def assemble(
+    last: Any,
+    new_inputs: Callable[[], InputColumns],
+    read: Callable[[Trace, bool], tuple[Reading, Table]],
+    given: Stated,
+    judged_by: str,
+) -> Assembly:
+    """`read(trace, float32)` follows the model, and gives its reading and the table that `last` predicts from."""
+    trace, float32 = Trace(given, new_inputs()), False
+    reading, table = read(trace, float32)
+    if trace.arithmetic and given.sample is not None and given.sample.float32:
+        trace, float32 = Trace(given, new_inputs()), True
+        reading, table = read(trace, float32)
+        trace.found[_STEPS_IN_FLOAT32] = None
+    link: Link = probabilities_of(reading, end_of(last, -1))
+    scorer, kept = fold(reading, link, trace, float32=float32)
+    inputs = trace.inputs
+    voting = [part.placed for part in reading.sums if isinstance(part, Voting)]
+
+    def scores_from(model: Any, table: Table) -> Callable[[Batch], Any]:
+        if is_trees(model):
+            return lambda batch: voting[0].ensemble.predict(given_to(voting[0], batch))
+        runnable = trace.runnable(model)
+        method = "predict_proba" if scorer.classes is not None and hasattr(model, "predict_proba") else "predict"
+        return lambda batch: getattr(runnable, method)(table.run(batch))
+
+    widest = max(len(inputs.names), trace.widest_dense, *(placed.table.width for placed in inputs.placed))
+    judge = StackJudge(
+        scorer, kept, len(inputs.names), inputs.placed, voting, reading.guards, scores_from(last, table), widest
+    )
+    missing = "; ".join(dict.fromkeys(placed.ensemble.missing for placed in inputs.placed))
+    if missing != "NaN" and not all(placed.table.is_input for placed in inputs.placed):
+        missing += " (in what the steps give the trees)"
+    if trace.doubts:
+        judged_by = "its parts, each run by its own library"
+    source = Source(scorer, judge, tuple(trace.found), judged_by, trace.libraries, missing, inputs.named)
+
+    def judged_by_owner(owner: Any) -> Source:
+        whole = inputs.table(range(len(inputs.names)), sparse=given.sparse, float32=float32)
+        own_judge = replace(judge, predict=scores_from(owner, whole))
+        return replace(source, judge=own_judge, judged_by=f"the {name_of(owner)}'s own code")
+
+    return Assembly(source, tuple(trace.doubts), judged_by_owner)
+
+
+def inputs_of(part: Any, given: Stated) -> InputColumns:
+    """The columns that a part was fitted on."""
+    first = end_of(part, 0)
+    while isinstance(first, FeatureUnion):
+        members = [member for _, member in first.transformer_list if not isinstance(member, str)]
+        if not members:
+            break
+        first = end_of(members[0], 0)
+    if is_trees(first):
+        ensemble = given.ensemble(first)
+        return InputColumns([column.name for column in ensemble.scorer.columns], named=ensemble.named)
+    if is_library_part(first):
+        require_fitted(first)
+    if (n_columns := getattr(first, "n_features_in_", None)) is not None:
+        names = getattr(first, "feature_names_in_", None)
+        return InputColumns(column_names(names, n_columns), named=names is not None)
+    for trees in trees_in(first):  # a step that records nothing passes its input to the trees that it holds
+        return inputs_of(trees, given)
+    raise TreeLRError(
+        f"The first step, {name_of(first)}, does not record its columns. Use scikit-learn's own steps, fitted."
+    )

@@ -1,0 +1,142 @@
+"""Tell what kind of part an object is, and look inside the user's own objects without running them."""
+
+import functools
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection._search import BaseSearchCV
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import Pipeline
+from sklearn.svm import LinearSVC, LinearSVR
+
+from treelr_export.errors import TreeLRError
+from treelr_export.inert import inert_name
+from treelr_export.readers.ensembles import is_ensemble
+from treelr_export.readers.ensembles.checks import unfitted
+
+_NOTES = (str, bytes, int, float, complex, np.generic, types.NoneType, types.ModuleType)
+_DATA_LIBRARIES = ("numpy", "pandas", "scipy", "polars", "pyarrow")
+
+
+def name_of(part: Any) -> str:
+    return str(getattr(part, "__qualname__", None) or type(part).__name__) if callable(part) else type(part).__name__
+
+
+def library_of(part: Any) -> str:
+    return str(type(part).__module__).partition(".")[0]
+
+
+def is_ours(part: Any) -> bool:
+    return not isinstance(part, type) and callable(getattr(type(part), "to_source", None))
+
+
+def is_trees(part: Any) -> bool:
+    return inert_name(part) is None and (is_ensemble(part) or is_ours(part))
+
+
+def is_linear(part: Any) -> bool:
+    in_family = any(str(kind.__module__).startswith("sklearn.linear_model.") for kind in type(part).__mro__)
+    return inert_name(part) is None and (in_family or isinstance(part, LinearSVC | LinearSVR))
+
+
+def is_library_part(part: Any) -> bool:
+    """Whether this is an estimator whose behaviour comes from a library, rather than from the user's own code."""
+    from_sklearn = isinstance(part, BaseEstimator) and library_of(part) == "sklearn"
+    return from_sklearn or is_trees(part) or isinstance(part, Pipeline | BaseSearchCV)
+
+
+def is_data(part: Any) -> bool:
+    return inert_name(part) is None and library_of(part) in _DATA_LIBRARIES
+
+
+def unwrap(part: Any) -> Any:
+    """The estimator that a search or a FrozenEstimator predicts with."""
+    while isinstance(part, FrozenEstimator | BaseSearchCV):
+        if isinstance(part, FrozenEstimator):
+            part = part.estimator
+        elif hasattr(part, "best_estimator_"):
+            part = part.best_estimator_
+        elif hasattr(part, "cv_results_"):
+            raise TreeLRError(f"The {name_of(part)} kept no model, since refit is off. Search again with refit=True.")
+        else:
+            raise unfitted(part)
+    return part
+
+
+def steps_of(pipeline: Pipeline) -> list[Any]:
+    """The steps that run when predicting. imbalanced-learn's samplers run only when fitting."""
+    steps = [step for _, step in pipeline.steps if step is not None and not isinstance(step, str)]
+    return [step for step in steps if not hasattr(step, "fit_resample")]
+
+
+def members_of(part: Any) -> list[Any]:
+    """The fitted estimators of a calibration or one-vs-rest wrapper, which all read its input."""
+    if isinstance(part, CalibratedClassifierCV):
+        return [fold.estimator for fold in getattr(part, "calibrated_classifiers_", ())]
+    return list(getattr(part, "estimators_", ())) if isinstance(part, OneVsRestClassifier) else []
+
+
+def end_of(part: Any, index: int) -> Any:
+    """The first (0) or last (-1) estimator that a row meets inside a part."""
+    while True:
+        part = unwrap(part)
+        inner = steps_of(part) if isinstance(part, Pipeline) else members_of(part)
+        if not inner:
+            return part
+        part = inner[index]
+
+
+def contents(holder: Any) -> list[Any]:
+    """The library parts, data and objects of the user's own that `holder` is or holds. Parts are not opened."""
+    found, seen, waiting = [], {}, [holder]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, _NOTES) or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        is_container = isinstance(item, Mapping | list | tuple | set | frozenset) and not hasattr(item, "predict_proba")
+        if isinstance(item, np.ndarray) and item.dtype == object:
+            waiting += item.ravel().tolist()[::-1]
+        elif not is_container:
+            found.append(item)
+        if not is_library_part(item) and not is_data(item):
+            waiting += list(_inside(item))[::-1]
+    return found
+
+
+def trees_in(part: Any) -> list[Any]:
+    """Every ensemble anywhere inside a part, fitted or not."""
+    found, seen, waiting = [], set(), [part]
+    while waiting:
+        for item in contents(waiting.pop()):
+            if id(item) not in seen:
+                seen.add(id(item))
+                if is_trees(item):
+                    found.append(item)
+                elif is_library_part(item):
+                    waiting.append(vars(item))
+    return found
+
+
+def _inside(item: Any) -> Iterator[Any]:
+    if isinstance(item, Mapping):
+        yield from item.values()
+    elif isinstance(item, list | tuple | set | frozenset):
+        yield from item
+    if isinstance(item, types.MethodType):
+        yield item.__self__
+    elif isinstance(item, functools.partial):
+        yield from (item.func, item.args, item.keywords)
+    elif isinstance(item, types.FunctionType):
+        used = [item.__globals__.get(name) for name in item.__code__.co_names]
+        yield from filter(is_library_part, used)
+        yield from (item.__defaults__, item.__kwdefaults__, *(cell.cell_contents for cell in item.__closure__ or ()))
+    elif not isinstance(item, type):
+        yield from getattr(item, "__dict__", {}).values()
+        slots = (slot for kind in type(item).__mro__ for slot in vars(kind).get("__slots__", ()))
+        yield from (getattr(item, slot, None) for slot in slots if not slot.startswith("__"))

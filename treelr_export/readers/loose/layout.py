@@ -1,0 +1,101 @@
+"""The text of `--layout`: what a head's columns are, from left to right."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Ints, offsets
+from treelr_export.model.forest import Forest
+
+Kind: TypeAlias = Literal["leaves", "raw", "ids"]
+
+_PIECE = re.compile(
+    r"\s*(?P<prepared>prepared\s+)?"
+    r"(?:(?P<kind>leaves|raw|ids)"
+    r"|(?:tree\s*\*\s*(?P<stride>\d{1,9})\s*\+\s*leaf|offset\s*\+\s*(?P<by>leaf|rank))\s*(?P<shift>[+-]\s*\d{1,9})?)"
+    r"\s*(?:\((?P<columns>[^()]*)\))?\s*(?:,|$)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Hand-made leaf columns: `stride` for each tree, or else as many as that tree has ids or, `by_rank`, leaves."""
+
+    stride: int | None = None
+    by_rank: bool = False
+    shift: int = 0
+
+    def __str__(self) -> str:
+        start = (
+            f"tree*{self.stride}+leaf" if self.stride is not None else f"offset+{'rank' if self.by_rank else 'leaf'}"
+        )
+        return f"{start}{self.shift:+}" if self.shift else start
+
+    def starts(self, forest: Forest) -> Ints:
+        """(n_trees + 1,): each tree's first column, then the width."""
+        if self.stride is not None:
+            return np.arange(forest.n_trees + 1) * self.stride
+        return (
+            forest.leaf_start
+            if self.by_rank
+            else offsets(np.maximum.reduceat(forest.leaf_id, forest.leaf_start[:-1]) + 1)
+        )
+
+    def columns(self, forest: Forest, tree: Ints, leaf_id: Ints) -> Ints:
+        """The column of each leaf. It is -1 where Python would wrap round to the last."""
+        if not self.by_rank:
+            return self.starts(forest)[tree] + leaf_id + self.shift
+        span = forest.leaf_id.max() + 1
+        return np.searchsorted(np.sort(forest.tree_of_leaf * span + forest.leaf_id), tree * span + leaf_id) + self.shift
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of the head's columns."""
+
+    kind: Kind
+    offsets: Offsets | None = None  # for leaves with no encoder
+    columns: tuple[str, ...] | None = None  # the inputs that it reads, as names, positions or ranges such as 0:13
+    prepared: bool = False  # they first pass through the model's scaler or other transformer
+
+    def __str__(self) -> str:
+        columns = "" if self.columns is None else f"({', '.join(self.columns)})"
+        return f"{'prepared ' * self.prepared}{self.offsets or self.kind}{columns}"
+
+
+Layout: TypeAlias = tuple[Piece, ...]
+
+
+def spell(layout: Layout) -> str:
+    return ", ".join(map(str, layout))
+
+
+def parse_layout(text: str) -> Layout:
+    pieces, position = [], 0
+    while position < len(text.rstrip()) or not pieces:
+        if (match := _PIECE.match(text, position)) is None:
+            raise TreeLRError(
+                f"Cannot read the layout from {text[position:].strip()!r}. List the head's columns from left to right "
+                "with commas between: leaves (or, with no encoder, such as tree*31+leaf, tree*31+leaf-1, offset+leaf "
+                "or offset+rank), raw and ids. Each may name its inputs, as in raw(age, income) or ids(13:39)."
+            )
+        pieces.append(_piece(match))
+        position = match.end()
+    kinds = [piece.kind for piece in pieces]
+    if kinds.count("leaves") != 1 or kinds.count("ids") > 1:
+        raise TreeLRError(f"The layout {text!r} must hold the leaves once, and ids at most once, as in 'raw, leaves'.")
+    return tuple(pieces)
+
+
+def _piece(match: re.Match[str]) -> Piece:
+    columns = None if match["columns"] is None else tuple(name.strip() for name in match["columns"].split(","))
+    prepared, kinds = match["prepared"] is not None, {"raw": "raw", "ids": "ids"}
+    if match["kind"]:
+        return Piece(kinds.get(match["kind"].lower(), "leaves"), None, columns, prepared)  # type: ignore[arg-type]
+    stride = None if match["stride"] is None else int(match["stride"])
+    shift = int("".join((match["shift"] or "0").split()))
+    return Piece("leaves", Offsets(stride, (match["by"] or "").lower() == "rank", shift), columns, prepared)

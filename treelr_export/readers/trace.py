@@ -1,0 +1,152 @@
+"""What is gathered while following one reading of a model from its inputs to its scores."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import sklearn
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from treelr_export.errors import TreeLRError
+from treelr_export.readers.derived import Number
+from treelr_export.readers.ensembles import missing_is_unrecorded, read_ensemble
+from treelr_export.readers.ensembles.checks import unfitted
+from treelr_export.readers.evidence import Sample
+from treelr_export.readers.input_columns import InputColumns
+from treelr_export.readers.kinds import is_ours, library_of, name_of
+from treelr_export.readers.ours import as_ensemble
+from treelr_export.readers.source import Ensemble
+from treelr_export.readers.table import Leaves, Lookup, Placed, Table
+
+
+class Misfit(TreeLRError):
+    """The parts do not go together in the way that was tried."""
+
+
+class MissingUnrecorded(TreeLRError):
+    """XGBoost's trees show that something other than NaN was missing in training, and nothing says what."""
+
+
+@dataclass(eq=False)
+class Stated:
+    """What the user stated. It also keeps each ensemble, so that trying several layouts reads the trees once."""
+
+    sample: Sample | None = None
+    missing: float | None = None
+    _read: dict[tuple[int, bool], tuple[Any, Ensemble]] = field(default_factory=dict)
+
+    @property
+    def sparse(self) -> bool:
+        """Whether the model's input is a sparse matrix."""
+        return self.missing == 0 or (self.missing is None and self.sample is not None and self.sample.sparse)
+
+    def ensemble(self, trees: Any, sparse: bool | None = None) -> Ensemble:
+        """`sparse` says whether the trees' own input is sparse. Leave it out to read only their columns and shape."""
+        key = id(trees), self.sparse if sparse is None else sparse
+        if key not in self._read:
+            # Zeros are missing in sparse rows already, and XGBoost is then judged on such rows.
+            as_sparse = key[1] and self.missing == 0 and library_of(trees) == "xgboost" and not _has_own_missing(trees)
+            missing = None if as_sparse else self.missing
+            if is_ours(trees):
+                self._read[key] = trees, as_ensemble(trees.to_source())
+            else:
+                self._read[key] = trees, read_ensemble(trees, missing=missing, sparse=key[1])
+        return self._read[key][1]
+
+    def fitted_on(self, trees: Any, sparse: bool | None) -> Ensemble:
+        """The trees with their rule for missing values. `sparse` is None where no step or sample tells."""
+        if sparse is None and self.missing is None and not self.sparse and missing_is_unrecorded(trees):
+            raise MissingUnrecorded(
+                f"The {name_of(trees)} has splits that only tell a present value from an absent one, as when XGBoost "
+                "is fitted on sparse rows, where zeros are missing. It does not save that. Pass --missing 0 if it was "
+                "fitted on sparse rows, --missing with the value of missing= (nan by default) if not, or --data and "
+                "--expect with scores from your own code."
+            )
+        return self.ensemble(trees, self.sparse if sparse is None else sparse)
+
+
+def _has_own_missing(trees: Any) -> bool:
+    return not np.isnan(getattr(trees, "missing", None) or np.nan)
+
+
+@dataclass(eq=False)
+class Trace:
+    given: Stated
+    inputs: InputColumns
+    found: dict[str, None] = field(default_factory=dict)  # a line for each part, in order
+    doubts: list[str] = field(default_factory=list)  # what this reading assumes, which only scores can prove
+    libraries: dict[str, str] = field(default_factory=dict)
+    arithmetic: bool = False  # a step computes on the inputs, so the trees' own input type no longer suffices
+    widest_dense: int = 0  # the most columns that a step is given other than as a sparse matrix
+    _kept: dict[int, Any] = field(default_factory=dict)
+    _stand_ins: dict[int, Any] = field(default_factory=dict)
+
+    def visit(self, part: Any, table: Table) -> None:
+        """Check that one of scikit-learn's steps or heads is fitted, and on as many columns as it is given."""
+        require_fitted(part)
+        require_width(part, getattr(part, "n_features_in_", table.width), table)
+        self.libraries["scikit-learn"] = sklearn.__version__
+        self._kept[id(part)] = part
+        self.widest_dense = max(self.widest_dense, 0 if table.sparse else table.width)
+
+    def note(self, part: Any, detail: str) -> None:
+        self.found[f"{name_of(part)}: {detail}"] = None
+
+    def place(self, trees: Any, table: Table) -> Placed:
+        """Add trees that read `table` to the model."""
+        if table.has_leaves:
+            raise TreeLRError(
+                f"The {name_of(trees)} reads the leaves of other trees, but only a linear head can be folded into "
+                "leaves. Use a head such as LogisticRegression."
+            )
+        ensemble = self.given.fitted_on(trees, table.sparse)
+        require_width(trees, len(ensemble.scorer.columns), table)
+        for place, block in table.placed_blocks():
+            if isinstance(block, Number):
+                if (labels := ensemble.scorer.columns[place].labels) is None:
+                    self.inputs.read_as_number(block.column)
+                else:
+                    self.inputs.read_as_text(block.column, labels)
+        self.inputs.placed.append(Placed(ensemble, table))
+        self.found |= dict.fromkeys(ensemble.found.splitlines())
+        self.libraries |= ensemble.libraries
+        self._kept[id(trees)] = trees
+        return self.inputs.placed[-1]
+
+    def leaves(self, trees: Any, table: Table) -> list[Lookup]:
+        """A column of leaf ids for each tree. Calibrated folds that share their trees share these too."""
+        ensemble = self.given.fitted_on(trees, table.sparse)
+        known = (placed for placed in self.inputs.placed if placed.ensemble is ensemble and placed.table is table)
+        placed = next(known, None) or self.place(trees, table)
+        forest = ensemble.scorer.forest
+        ids = np.split(forest.leaf_id, forest.leaf_start[1:-1])
+        return [Lookup.of(Leaves(placed, tree), column[:, None]) for tree, column in enumerate(ids)]
+
+    def stand_in(self, part: Any, other: Any) -> None:
+        """Have the judge run `other` in place of a part."""
+        self._stand_ins[id(part)] = other
+
+    def runnable(self, model: Any) -> Any:
+        """The model itself, or a copy of its containers around the stand-ins. The user's objects never change."""
+        return copy.deepcopy(model, self._kept | self._stand_ins) if self._stand_ins else model
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def require_fitted(part: Any) -> None:
+    try:
+        check_is_fitted(part)
+    except NotFittedError:
+        raise unfitted(part) from None
+
+
+def require_width(part: Any, expected: int, table: Table) -> None:
+    if expected != table.width:
+        raise Misfit(
+            f"The {name_of(part)} was fitted on {expected:,} columns, but the parts before it give {table.width:,}. "
+            "Check that all the parts come from one training run."
+        )
