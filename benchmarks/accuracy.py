@@ -76,11 +76,15 @@ def default_catboost(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floa
 
 
 def default_treelr(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats]:
-    """Also the same trees with no head, which tells how much of the gain is the head's."""
+    """Beside the model come its parts alone, which tell how much of the gain is the head's.
+
+    The test rows are scored by models that never saw them, and their labels are not even passed.
+    """
     from treelr_export.training.estimators import TreeLRClassifier
 
-    model = TreeLRClassifier(n_jobs=threads).fit(X, y)
-    return {"treelr": model.predict_proba(test), "trees alone": model.without_head().predict_proba(test)}
+    rows, labels = pd.concat([X, test], ignore_index=True), np.concatenate([y, np.zeros(len(test), y.dtype)])
+    scores = TreeLRClassifier(n_jobs=threads).fit_and_test(rows, labels, np.arange(len(y), len(rows)))
+    return {"treelr": scores.pop("trees + LR"), **scores}
 
 
 CONTENDERS: dict[str, Contender] = {

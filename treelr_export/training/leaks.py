@@ -40,7 +40,7 @@ def _sample(outcome: Outcome) -> Ints:
 def _share_told(cells: Any, y: Array, second: Array, is_class: bool) -> float:
     """The mean recall of the classes; for values, the share of the absolute error that the column removes."""
     if cells.dtype.kind in "fiub":
-        x = cells.astype(np.float64).rank(method="dense").fillna(0).to_numpy()
+        x = cells.astype(np.float64).rank().fillna(-len(y)).to_numpy()
     else:
         codes = pd.factorize(cells)[0] + 1
         counts = np.bincount(codes[~second], minlength=codes.max() + 1)

@@ -59,9 +59,10 @@ def _derived(member: Member) -> Callable[[int], Derived]:
         encoding = member.encodings[feature]
         if (table := encoding.table) is None:
             return Number(encoding.column, steps, if_nan=encoding.fill)
-        # An unseen label will count as missing, so here it takes the value that adds no cut.
-        values = np.concatenate([table[:-1], [table[0], table[-1]]])
-        return Labelled(Number(encoding.column), np.arange(len(table) - 1, dtype=np.float64), values)
+        # No code lies beyond the labels but the unseen one, which will count as missing. Clipping adds no cut there.
+        codes = np.arange(len(table) - 1, dtype=np.float64)
+        clipped = Number(encoding.column, (lambda x: np.clip(x, 0, max(len(codes) - 1, 0)),))
+        return Labelled(clipped, codes, np.append(table, table[-1]))
 
     return derived
 

@@ -191,7 +191,7 @@ def _target_reading(name: str, outcome: Outcome, n_skipped: int) -> Reading:
         detail = f"positive is {positive!r} ({outcome.y.mean():.2%} of rows), against {negative!r}"
     else:
         detail = f"{len(outcome.classes)} classes: {listing(outcome.classes.tolist())}"
-    return Reading(name, "target", detail + f"; {n_skipped:,} rows without one are skipped" * bool(n_skipped))
+    return Reading(name, "target", detail + f"; rows without one are skipped: {n_skipped:,}" * bool(n_skipped))
 
 
 def _reading(cells: Any, name: str, options: TableOptions) -> Reading:
