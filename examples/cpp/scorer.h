@@ -1,0 +1,80 @@
+// Scores rows with a file from treelr-export. Copy this file and scorer.cpp into your service.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace treelr {
+
+// The columns that a service supplies, in its own order. Each model takes the ones it needs by name.
+struct Layout {
+  std::vector<std::string> numbers, text;
+};
+
+// Rows in the service's layout, one after another. NaN and "" are missing. Text is UTF-8.
+struct Batch {
+  std::size_t rows = 0;
+  std::vector<double> numbers;
+  std::vector<std::string> text;
+};
+
+// One row by column name. A column that is not there is missing.
+struct Record {
+  std::map<std::string, double> numbers;
+  std::map<std::string, std::string> text;
+};
+
+// Adds one row to a batch. The golden rows go through it, so it should be the code that requests go through.
+using Append = std::function<void(const Record&, const Layout&, Batch&)>;
+void append_by_name(const Record& record, const Layout& layout, Batch& batch);
+
+struct Options {
+  std::filesystem::path kernel_library;  // from `treelr-export kernel`; empty for stock onnxruntime
+  std::optional<Layout> layout;          // by default, the first model's own
+  Append append = append_by_name;
+  int threads_per_call = 1;
+};
+
+struct ModelInfo {
+  std::string hash;                  // of the source model, as `treelr-export inspect` shows it
+  std::string engine;                // "kernel" or "onnxruntime"
+  std::vector<std::string> classes;  // empty for a regressor
+  std::size_t width = 0;             // scores a row
+  std::size_t golden_rows = 0;       // how many were checked
+};
+
+struct Scores {
+  std::vector<float> values;               // row after row: a probability for each class, or the predictions
+  std::shared_ptr<const ModelInfo> model;  // which model gave them
+};
+
+// Every method may be called from any thread at any time. Failures are thrown as std::exception.
+class Scorer {
+ public:
+  explicit Scorer(const std::filesystem::path& model, Options options = {});
+
+  Scores score(const Batch& batch) const;
+
+  // Loads and checks a file, then serves it. Calls in flight finish on the old model, which stays if this throws.
+  void swap(const std::filesystem::path& model);
+
+  const Layout& layout() const { return *options_.layout; }
+  std::shared_ptr<const ModelInfo> info() const;
+
+ private:
+  class Model;
+  std::shared_ptr<const Model> current() const;
+
+  Options options_;
+  mutable std::mutex mutex_;  // guards the pointer, and is not held while scoring
+  std::shared_ptr<const Model> model_;
+};
+
+}  // namespace treelr

@@ -1,0 +1,132 @@
+package ai.treelr.example;
+
+import ai.onnxruntime.OrtException;
+import java.io.IOException;
+import java.nio.file.Path;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.locks.ReadWriteLock;
+import java.util.concurrent.locks.ReentrantReadWriteLock;
+
+/**
+ * Scores rows with a file from treelr-export. Copy this class and {@link Model} into your service.
+ *
+ * <p>Every method may be called from any thread at any time.
+ */
+public final class Scorer implements AutoCloseable {
+  /** The columns that a service supplies, in its own order. Each model takes the ones it needs by name. */
+  public record Layout(List<String> numbers, List<String> text) {}
+
+  /** Rows in the service's layout, one after another. NaN, null and "" are missing. */
+  public record Batch(int rows, double[] numbers, String[] text) {
+    public Batch(int rows, Layout layout) {
+      this(rows, new double[rows * layout.numbers().size()], new String[rows * layout.text().size()]);
+    }
+  }
+
+  /** Writes one row of a batch. The golden rows go through it, so it should be the code that requests go through. */
+  @FunctionalInterface
+  public interface Fill {
+    /** {@code cells} holds a Double or a String for each column name, and nothing for a missing value. */
+    void fill(Map<String, Object> cells, Layout layout, Batch batch, int row);
+  }
+
+  /**
+   * @param kernelLibrary from {@code treelr-export kernel}, or null for stock onnxruntime
+   * @param layout null for the first model's own
+   */
+  public record Options(Path kernelLibrary, Layout layout, Fill fill, int threadsPerCall) {
+    public Options(Path kernelLibrary) {
+      this(kernelLibrary, null, Scorer::fillByName, 1);
+    }
+  }
+
+  /**
+   * @param hash of the source model, as {@code treelr-export inspect} shows it
+   * @param engine "kernel" or "onnxruntime"
+   * @param classes empty for a regressor
+   * @param width scores a row
+   * @param goldenRows how many were checked
+   */
+  public record ModelInfo(String hash, String engine, List<String> classes, int width, int goldenRows) {}
+
+  /** Row after row, a probability for each class or the predictions; and which model gave them. */
+  public record Scores(float[] values, ModelInfo model) {}
+
+  private final Options options;
+  // Closing a session under a running call would crash the JVM, so calls hold this lock for reading.
+  private final ReadWriteLock lock = new ReentrantReadWriteLock();
+  private volatile Model model;
+  private boolean closed;
+
+  public Scorer(Path file, Options options) throws IOException, OrtException {
+    model = new Model(file, options);
+    this.options = new Options(options.kernelLibrary(), model.layout, options.fill(), options.threadsPerCall());
+  }
+
+  public static void fillByName(Map<String, Object> cells, Layout layout, Batch batch, int row) {
+    int at = row * layout.numbers().size();
+    for (String name : layout.numbers()) {
+      batch.numbers()[at++] = cells.get(name) == null ? Double.NaN : ((Number) cells.get(name)).doubleValue();
+    }
+    at = row * layout.text().size();
+    for (String name : layout.text()) {
+      batch.text()[at++] = (String) cells.get(name);
+    }
+  }
+
+  public Scores score(Batch batch) throws OrtException {
+    lock.readLock().lock();
+    try {
+      requireOpen();
+      return new Scores(model.score(batch), model.info);
+    } finally {
+      lock.readLock().unlock();
+    }
+  }
+
+  /** Loads and checks a file, then serves it. Calls in flight finish on the old model, which stays if this throws. */
+  public void swap(Path file) throws IOException, OrtException {
+    Model next = new Model(file, options);
+    Model spare = next;
+    lock.writeLock().lock();
+    try {
+      requireOpen();
+      if (!next.info.classes().equals(model.info.classes()) || next.info.width() != model.info.width()) {
+        throw new IllegalArgumentException("The new model has other classes or outputs than the one being served");
+      }
+      spare = model;
+      model = next;
+    } finally {
+      lock.writeLock().unlock();
+      spare.close();
+    }
+  }
+
+  public Layout layout() {
+    return options.layout();
+  }
+
+  public ModelInfo info() {
+    return model.info;
+  }
+
+  @Override
+  public void close() throws OrtException {
+    lock.writeLock().lock();
+    try {
+      if (!closed) {
+        closed = true;
+        model.close();
+      }
+    } finally {
+      lock.writeLock().unlock();
+    }
+  }
+
+  private void requireOpen() {
+    if (closed) {
+      throw new IllegalStateException("The scorer is closed");
+    }
+  }
+}

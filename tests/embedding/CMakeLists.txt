@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.18)
+project(treelr_driver LANGUAGES CXX)
+
+add_compile_options(-Wall -Wextra)
+set(EXAMPLE ${CMAKE_CURRENT_SOURCE_DIR}/../../examples/cpp)
+add_subdirectory(${EXAMPLE} example)
+add_executable(driver driver.cpp ${EXAMPLE}/rows.cpp)
+target_link_libraries(driver PRIVATE treelr_scorer)

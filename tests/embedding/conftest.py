@@ -1,0 +1,38 @@
+import pytest
+
+from tests.embedding import cases as models
+from tests.embedding.toolchain import build_cpp, build_java
+from treelr_export import kernel_library
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cases")
+    made = {
+        "missing": models.with_missing_values(),
+        "categories": models.with_categories(),
+        "reordered": models.with_categories(1, slice(None, None, -1)),
+        "ids": models.with_ids(),
+        "regressor": models.deep_regressor(),
+    }
+    return {name: models.make_case(model, folder, name) for name, model in made.items()}
+
+
+@pytest.fixture(scope="session")
+def cpp(tmp_path_factory):
+    return build_cpp(tmp_path_factory.mktemp("cpp"))
+
+
+@pytest.fixture(scope="session")
+def java(tmp_path_factory):
+    return build_java(tmp_path_factory.mktemp("java") / "example")
+
+
+@pytest.fixture(params=["cpp", "java"])
+def programs(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["stock", "plugin"])
+def kernel(request):
+    return kernel_library() if request.param == "plugin" else ""

@@ -1,0 +1,32 @@
+"""Scores jobs from standard input with nothing but NumPy and onnxruntime: `old_runtime.py KERNEL LARGE_BATCH`."""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime
+
+
+def score(job, options, large):
+    session = onnxruntime.InferenceSession(job["model"], options)
+    probe = bytes.fromhex(session.get_modelmeta().custom_metadata_map["treelr.probe"])
+    feed = {name: np.array(cells, job["dtype"] if name == "X" else object) for name, cells in job["feed"].items()}
+    rows = np.arange(len(feed["X"]))
+
+    def run(which):
+        return session.run(None, {name: cells[which] for name, cells in feed.items()})[0]
+
+    return {
+        "kernel": onnxruntime.InferenceSession(probe, options).run(None, {})[0].item() == 1,
+        "small": np.concatenate([run(some) for some in np.array_split(rows, len(rows) // 3)]).tolist(),
+        "large": run(np.resize(rows, max(large, len(rows))))[: len(rows)].tolist(),
+    }
+
+
+if __name__ == "__main__":
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    if sys.argv[1]:
+        settings.register_custom_ops_library(sys.argv[1])
+    results = [score(job, settings, int(sys.argv[2])) for job in json.load(sys.stdin)]
+    json.dump({"version": onnxruntime.__version__, "results": results}, sys.stdout)
