@@ -1,6 +1,7 @@
 """What the cells of a text table mean: missing values, numbers however they are spelled, and labels."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -16,15 +17,17 @@ Mark: TypeAlias = Literal[".", ","]
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N")
 _NO_NUMBER = (*MISSING, "na", "Null", "none", "-", "\u2013", "\u2014", ".")  # these may be labels, but never numbers
 _GAPS = " '\u00a0\u202f\u2019"  # between groups of three digits
-_INTEGER = r"^[+-]?\d+$"
+_CURRENCY = "$€£¥"
 _BOOLEAN = r"(?i)^(true|false)$"
-_FLAGS = {"true": "True", "false": "False"}  # as Python spells a label
 _WHOLE_FLOAT = re.compile(r"^(-?\d{1,15})[.,]0+$")  # pandas writes 7 as 7.0 in a column with gaps
 
 
 def _number_pattern(decimal: str, group: str) -> str:
+    """Also as a ledger writes it: with a currency sign, and a negative in brackets or with the minus last."""
     whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_GAPS}]\d{{3}})+)"
-    return rf"(?i)^[+\-\x{{2212}}]?(({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?|inf|infinity)$"
+    digits = rf"(({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?|inf|infinity)"
+    amount = rf"([{_CURRENCY}] ?-?{digits}|{digits}([ \x{{a0}}]?[{_CURRENCY}])?)"
+    return rf"(?i)^([+\-\x{{2212}}]?{amount}|\({amount}\)|{amount}-)$"
 
 
 _NUMBER: dict[Mark, str] = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
@@ -87,7 +90,8 @@ def to_numbers(cells: Cells, place: Place, decimals: Decimals, kind: Any = None)
             try:
                 plain = prepare(cells)
                 plain.slice(0, 64).cast(kind)  # a failing cast is slow, so try a few cells first
-                return plain.cast(kind)
+                numbers = plain.cast(kind)
+                return pc.if_else(nan, None, numbers) if anywhere(nan := pc.is_nan(numbers)) else numbers
             except pa.ArrowInvalid:
                 continue
     cells = present(cells)
@@ -98,7 +102,8 @@ def to_numbers(cells: Cells, place: Place, decimals: Decimals, kind: Any = None)
         raise TreeLRError(
             f"{place.holds(cells, wrong)}, but a number is expected. Fix the cell, or leave it empty if it is missing."
         )
-    cells = pc.replace_substring_regex(cells, rf"^\+|[{_GAPS}{',' if mark == '.' else '.'}]", "")
+    cells = pc.replace_substring_regex(cells, rf"^\+|[{_GAPS}{_CURRENCY}{',' if mark == '.' else '.'}]", "")
+    cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(kind)
 
 
@@ -142,55 +147,17 @@ def as_typed(cells: Cells) -> Cells:
 
 
 def to_labels(cells: Cells, known: frozenset[str] = frozenset()) -> Cells:
-    """Trimmed text, null where it is missing. A cell among the `known` labels stays as it is, even `NA`."""
-    if not known:
-        return _without(pc.utf8_trim_whitespace(cells), MISSING)
+    """Trimmed text with composed accents, or null. A cell among the `known` labels stays as it is, even `NA`."""
 
     def label(cell: str) -> str | None:
-        trimmed = cell.strip()
-        for spelling in (cell, trimmed, _WHOLE_FLOAT.sub(r"\1", trimmed), _FLAGS.get(trimmed.lower())):
-            if spelling in known:
-                return spelling
-        return None if trimmed in MISSING else trimmed
+        if cell in known:
+            return cell
+        tidy = unicodedata.normalize("NFC", cell.strip()).replace("\u00a0", " ")
+        flags = (tidy.title(), tidy.lower(), tidy.upper()) if tidy.lower() in ("true", "false") else ()
+        spellings = (cell.strip(), tidy, _WHOLE_FLOAT.sub(r"\1", tidy), *flags) if known else ()
+        return next((spelling for spelling in spellings if spelling in known), None if tidy in MISSING else tidy)
 
+    if not known and pc.all(pc.string_is_ascii(cells)).as_py():
+        return _without(pc.utf8_trim_whitespace(cells), MISSING)
     encoded = cells.dictionary_encode()
     return pa.array(map(label, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
-
-
-class Survey:
-    """The type of a column, from all its cells, seen a block at a time."""
-
-    def __init__(self) -> None:
-        self._n_numbers = self._n_words = 0  # distinct cells, summed over the blocks
-        self._n_cells = self._n_word_cells = 0
-        self._first_word = ""
-        self._integers, self._is_id = True, False
-
-    def see(self, cells: Cells, place: Place) -> None:
-        cells = present(cells)
-        distinct = pc.unique(cells).drop_null()
-        words = distinct.filter(pc.invert(is_number(distinct)))
-        self._n_numbers += len(distinct) - len(words)
-        self._n_words += len(words)
-        self._n_cells += len(cells) - cells.null_count
-        if len(words):
-            where = pc.is_in(cells, words)
-            self._n_word_cells += pc.sum(where).as_py()
-            self._first_word = self._first_word or place.holds(cells, where)
-        self._integers &= not anywhere(pc.invert(matches(distinct, _INTEGER)))
-        self._is_id |= anywhere(matches(distinct, r"^0\d"))
-        long = distinct.filter(matches(distinct, r"^[+-]?\d{19,}$")).to_pylist()
-        self._is_id |= any(len(cell) > 20 or abs(int(cell)) >= 2**63 for cell in long)
-
-    def kind(self) -> Any:
-        """int64, float64 or string. Integers with leading zeros, or too long for int64, are IDs and stay text."""
-        if not self._n_words:
-            if self._integers and self._n_numbers:
-                return pa.string() if self._is_id else pa.int64()
-            return pa.float64()
-        if self._n_numbers >= 10 * self._n_words and self._n_cells >= 20 * self._n_word_cells and not self._is_id:
-            raise TreeLRError(
-                f"{self._first_word}, but nearly all its other cells are numbers. Fix the cell, leave it empty if "
-                "it is missing, or name the column as one of IDs."
-            )
-        return pa.string()

@@ -28,6 +28,7 @@ class Dialect:
     names: tuple[str, ...]
     has_header: bool
     decimals: Decimals
+    last_is_empty: bool  # as when every line ends with a separator
 
 
 def sniff(head: str, *, whole: bool, header: bool | None, hints: Collection[str]) -> Dialect:
@@ -58,6 +59,7 @@ def sniff(head: str, *, whole: bool, header: bool | None, hints: Collection[str]
         names=tuple(cell.strip() or f"Unnamed: {i}" for i, cell in enumerate(first)) if header else numbered(width),
         has_header=header,
         decimals=Decimals(marks[0] if len(marks) == 1 else None, doubt_points=separator == ";"),
+        last_is_empty=not any(row[-1].strip() for row in rows[start:]),
     )
 
 
@@ -104,6 +106,7 @@ def _n_title_rows(rows: Sequence[_Row], width: int) -> int:
         else:
             below = rows[index + 1 : _MAX_TITLE_ROWS]
             is_title = len(filled) <= min(2, width // 3) and any(_could_be_names(other, width) for other in below)
+            is_title |= width > 2 and filled == row[:1] and set(_kinds([other[0] for other in below])) == {"number"}
         if not is_title or _kinds(filled)[0] != "word":
             return index
     return 0

@@ -18,7 +18,7 @@ from treelr_export.files import cells
 from treelr_export.files.delimited import NOT_UTF8, Block, read_blocks, read_head
 from treelr_export.files.dialect import Dialect, sniff
 from treelr_export.files.names import find_columns
-from treelr_export.files.times import TimeSurvey
+from treelr_export.files.survey import Survey, TimeSurvey
 
 Progress: TypeAlias = Callable[[float], None]  # called with the share done, from 0 to 1
 Kind: TypeAlias = Literal["any", "text", "numbers", "times"] | frozenset[str]  # or the labels that a model knows
@@ -51,6 +51,12 @@ class TableFile:
     @property
     def has_header(self) -> bool:
         return self.dialect is None or self.dialect.has_header
+
+    @property
+    def fillers(self) -> set[str]:
+        """Columns that only saving added: pandas' row numbers, and an empty one after each line's last separator."""
+        padding = self.names[-1:] if self.dialect and self.dialect.last_is_empty else ()
+        return {"Unnamed: 0", "__index_level_0__", *padding}
 
     def find(self, names: Iterable[str]) -> list[str]:
         """The file's own spelling of each name."""
@@ -102,10 +108,10 @@ class TableFile:
                 ]
                 yield replace(block, columns=columns)
 
-    def _survey(self, wanted: Sequence[tuple[str, Kind]]) -> dict[int, cells.Survey]:
+    def _survey(self, wanted: Sequence[tuple[str, Kind]]) -> dict[int, Survey]:
         """One pass over the columns whose type has to be found out."""
         surveys = {
-            index: TimeSurvey() if kind == "times" else cells.Survey()
+            index: TimeSurvey() if kind == "times" else Survey()
             for index, (_, kind) in enumerate(wanted)
             if kind == "times" or (kind == "any" and self.dialect)
         }
@@ -116,7 +122,7 @@ class TableFile:
                     survey.see(column, cells.Place(name, block.rows))
         return surveys
 
-    def _reader(self, kind: Kind, survey: cells.Survey | None) -> Callable[[cells.Cells, cells.Place], Any]:
+    def _reader(self, kind: Kind, survey: Survey | None) -> Callable[[cells.Cells, cells.Place], Any]:
         found = survey.kind() if survey else pa.float64() if kind == "numbers" else pa.string()
         if isinstance(survey, TimeSurvey) and pa.types.is_timestamp(found):
             return survey.to_times
