@@ -12,8 +12,6 @@ from treelr_export.files.tables import Kind, TableFile, open_table, reading
 from treelr_export.inputs import to_rows
 from treelr_export.model.columns import Column, Rows
 
-_PANDAS_INDEX = ("Unnamed: 0", "__index_level_0__")
-
 
 def stream_rows(
     table: TableFile, columns: Sequence[Column], *, named: bool = True, beside: Sequence[tuple[str, Kind]] = ()
@@ -43,7 +41,8 @@ def read_rows(
 def _match(wanted: Sequence[str], table: TableFile, named: bool, others: Collection[str]) -> list[str]:
     """The file's name for each column. Where position decides, columns with another purpose do not count."""
     names = list(table.names)
-    rest = [name for name in names if name not in others and name not in _PANDAS_INDEX]
+    others = {*others, *table.fillers}
+    rest = [name for name in names if name not in others]
     unnamed = not named or (table.names == numbered(len(names)) and not set(wanted) <= set(names))
     if unnamed and len(rest) == len(wanted):
         return [rest[place] for place in model_columns(wanted, rest, named=False)]

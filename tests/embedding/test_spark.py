@@ -49,7 +49,7 @@ def spark(tmp_path_factory):
 
 
 def distributed(spark, frame):
-    plain = frame.astype({name: object for name in frame.select_dtypes("category")}).iloc[:, ::-1]
+    plain = frame.astype(dict.fromkeys(frame.select_dtypes("category"), object)).iloc[:, ::-1]
     return spark.createDataFrame(pa.Table.from_pandas(plain.assign(id=range(len(frame))))).repartition(4)
 
 
@@ -67,11 +67,12 @@ def test_scores_agree_with_the_library(spark, make, engine):
 
 
 def test_each_worker_loads_a_model_once(spark):
-    def loads(_):
+    def loads(batches):
         from pyspark import BarrierTaskContext
 
         from treelr_export.spark import _predictor
 
+        list(batches)  # Spark drops a worker that leaves its input unread
         BarrierTaskContext.get().barrier()  # so that both executors answer
         yield pa.record_batch({"process": [os.getpid()], "n_loads": [_predictor.cache_info().misses]})
 

@@ -48,6 +48,9 @@ SPELLINGS = {
     "spaces": CLEAN.replace(",", ", "),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "ledger": CLEAN.replace("1234.5", "$1234.50").replace("-0.25", "(0.25)"),
+    "minus last": CLEAN.replace("-0.25", "0.25-"),
+    "decomposed accents": CLEAN.replace("ão ", "a\u0303o\u00a0"),
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "old mac": CLEAN.replace("\n", "\r"),
     "no last line break": CLEAN.rstrip(),
@@ -92,7 +95,7 @@ def test_a_doubtful_header_must_be_stated(saved):
 
 def test_types_hold_for_the_whole_of_a_long_file(saved, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
-    table = open_table(saved("a,b,c\n" + "1,2,3\n" * 200 + "1.5,18446744073709551615,x\n"))
+    table = open_table(saved("a,b,c\n" + "1,2,3\n" * 200 + "1.5,18446744073709551615,03\n"))
     shares = []
     batches = list(table.batches(progress=shares.append))
     assert len(batches) > 4 and shares == sorted(shares) and shares[-1] == 1
@@ -138,6 +141,8 @@ def test_dates_are_read_in_the_order_that_the_column_shows(cells, saved):
         ("a,b\n" + "".join(f"{n},1\n" for n in range(50)) + "5O,1\n", {}, "'5O' in row 51, but nearly all"),
         ("a,b\n1,2\n3,4\n5\n6,7\n", {}, "Row 3 has 1 cells, but the table has 2"),
         ('a,b\n1,2\n3,"x\n4,y\n', {}, "Row 2 opens a quote that is never closed"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", {}, "Row 3, the last, is marked 'Total'"),
+        ("a\n" + "".join(f"{n}.5%\n" for n in range(12)), {}, "'0.5%' in row 1, a percentage"),
         ("a,a\n1,2\n", {}, "'a' could be any of 'a', 'a'"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8"),
         (CLEAN.encode("cp1252"), {}, "not UTF-8"),
@@ -145,7 +150,7 @@ def test_dates_are_read_in_the_order_that_the_column_shows(cells, saved):
         (SPELLINGS["parquet"][:-20], {}, "damaged or cut off"),
         (zipped(CLEAN, CLEAN), {}, "exactly one table"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_what_cannot_be_read_is_explained(data, options, message, saved):
     with pytest.raises(TreeLRError, match=message):

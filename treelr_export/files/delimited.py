@@ -71,7 +71,7 @@ def read_head(path: Path) -> tuple[str, bool]:
 
 def read_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
     """Every row that holds anything."""
-    n_rows = 0
+    n_rows, last = 0, None
     with _opened(path) as (stream, done):
         stream.read(dialect.n_bytes_above)
         pending = b""
@@ -90,10 +90,22 @@ def read_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
                 columns = _parse(pending[:end], dialect, n_rows)
                 rows = np.arange(len(columns[0])) + n_rows + 1
                 n_rows += len(rows)
-                yield _without_empty_rows(Block(columns, rows, done()))
+                block = _without_empty_rows(Block(columns, rows, done()))
+                last = block if len(block.rows) else last
+                yield block
             if not fresh:
-                return
+                break
             pending = pending[end:]
+    if last is not None:
+        _refuse_totals(last)
+
+
+def _refuse_totals(block: Block) -> None:
+    """A spreadsheet's last row may add up the others, and would pass for one more row."""
+    for column in block.columns[:2]:
+        totals = np.asarray(matches(column, r"(?i)^\s*((grand )?totals?|sum):?\s*$"))
+        if totals[-1] and totals.sum() == 1 < len(totals):
+            raise TreeLRError(f"Row {block.rows[-1]}, the last, is marked {column[-1].as_py()!r}. Remove the totals.")
 
 
 def _end_of_rows(data: bytes, separator: str) -> int:
@@ -145,7 +157,7 @@ def _parse(data: bytes, dialect: Dialect, n_rows_above: int) -> list[Any]:
 
 def _without_empty_rows(block: Block) -> Block:
     def blank(column: Any) -> Any:
-        return matches(column, r"^\s*$")
+        return matches(column, r"^[\s-]*$" if len(block.columns) > 1 else r"^\s*$")  # dashes rule off a header
 
     if not anywhere(blank(block.columns[0])):
         return block

@@ -1,6 +1,7 @@
 """Find a model's columns among a table's."""
 
 import difflib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from treelr_export.errors import TreeLRError
 
 def loosely(name: str) -> str:
     """A name without the differences that saving and typing bring. LightGBM stores `a b` as `a_b`."""
-    return "_".join(name.replace("_", " ").split()).casefold()
+    return "_".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
 
 
 _SPELLINGS: tuple[Callable[[str], str], ...] = (str, lambda name: name.replace(" ", "_"), loosely)

@@ -66,7 +66,7 @@ def _is_number(name: str) -> bool:
 
 
 def _score_names(table: TableFile) -> list[str]:
-    names = [name for name in table.names if name not in ("Unnamed: 0", "__index_level_0__")]  # pandas' row numbers
+    names = [name for name in table.names if name not in table.fillers]
     return [name for name in names if name.startswith(_SCORE_PREFIXES)] or names
 
 
