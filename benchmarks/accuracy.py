@@ -83,7 +83,7 @@ def default_treelr(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats
     from treelr_export.training.estimators import TreeLRClassifier
 
     rows, labels = pd.concat([X, test], ignore_index=True), np.concatenate([y, np.zeros(len(test), y.dtype)])
-    scores = TreeLRClassifier(n_jobs=threads).fit_and_test(rows, labels, np.arange(len(y), len(rows)))
+    scores = TreeLRClassifier(n_jobs=threads).fit_and_test(rows, labels, np.arange(len(y), len(rows)), refit=False)
     return {"treelr": scores.pop("trees + LR"), **scores}
 
 

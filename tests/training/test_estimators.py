@@ -34,7 +34,7 @@ def test_default_beats_its_trees_and_its_linear_model_on_a_click_log():
     X, y = clicks(16_000)
     test = np.arange(6000, 16_000)
     model = TreeLRClassifier(n_jobs=1)
-    ne = {name: normalized_entropy(y[test], p) for name, p in model.fit_and_test(X, y, test).items()}
+    ne = {name: normalized_entropy(y[test], p) for name, p in model.fit_and_test(X, y, test, refit=False).items()}
     assert ne["trees + LR"] < min(ne["trees alone"], ne["LR alone"]) < 0.97
     assert model.validation_["trees + LR"] <= model.validation_["trees alone"]
 

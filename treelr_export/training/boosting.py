@@ -18,9 +18,10 @@ STEP = 5  # rounds between looks at the validation loss
 PATIENCE = 4  # looks without a gain before stopping
 SEARCH_ROUNDS = 400
 MAX_TREES = 1000  # for one margin, shared between the shapes that are kept
-MAX_CLASS_TREES = 6000  # for all the classes together
+SEARCH_TREES = 3000  # for one shape and all the classes together
 MIN_RATE = 0.025  # lower rates add trees and gain nothing
-LARGE_ROWS = 60_000
+LARGE_ROWS = 60_000  # past this, longer steps save time and cost little
+N_BINS = 512
 _OBJECTIVES = {"binary": "binary:logistic", "multiclass": "multi:softprob", "regression": "reg:squarederror"}
 
 
@@ -43,7 +44,7 @@ class Shape:
 
     def parameters(self, problem: Problem) -> dict[str, Any]:
         target = problem.target
-        fixed = {"objective": _OBJECTIVES[target.task], "eta": self.rate, "max_bin": _n_bins(problem)}
+        fixed = {"objective": _OBJECTIVES[target.task], "eta": self.rate, "max_bin": N_BINS}
         fixed |= {"seed": problem.seed, "nthread": problem.n_threads, "verbosity": 0, "seed_per_iteration": True}
         if target.task == "multiclass":
             return self.settings | fixed | {"num_class": target.n_margins, "base_score": 0.5} | _for_classes(self)
@@ -56,7 +57,7 @@ class Shape:
         if len(problem) < TINY_ROWS:
             return self
         distance = self.rate * self.rounds * 1.15
-        most = min(MAX_TREES, MAX_CLASS_TREES // problem.target.n_margins) // n_shapes
+        most = min(MAX_TREES, _search_rounds(problem) * 5 // 2) // n_shapes
         rounds = max(min(math.ceil(distance / MIN_RATE), most), self.rounds)
         return replace(self, rate=distance / rounds, rounds=rounds)
 
@@ -81,10 +82,23 @@ def shapes(problem: Problem) -> list[Shape]:
     ]
     if has_ids:
         found.append(Shape("64 leaves with IDs", 0.08, deep))
-    n_margins = problem.target.n_margins
-    rounds = max(min(SEARCH_ROUNDS, MAX_CLASS_TREES // n_margins // 2), 4 * STEP)
-    haste = 2 if len(problem) > LARGE_ROWS or n_margins > 5 else 1
-    return [replace(shape, rate=shape.rate * haste, rounds=rounds) for shape in found]
+    haste = (2 if len(problem) > LARGE_ROWS else 1) * (2 if problem.target.n_margins > 5 else 1)
+    return [replace(shape, rate=min(shape.rate * haste, 0.5), rounds=_search_rounds(problem)) for shape in found]
+
+
+def bolder(best: Shape, problem: Problem) -> Shape | None:
+    """One more shape to try if the best was still improving when its rounds ran out, as happens with little noise."""
+    if len(problem) < TINY_ROWS or best.rounds < 0.9 * _search_rounds(problem):
+        return None
+    if "max_leaves" in best.settings and problem.target.n_margins == 1:
+        return replace(best, name="192 leaves", settings=best.settings | _leafwise(192), rate=best.rate * 1.25)
+    return replace(best, name=f"{best.name}, longer steps", rate=min(best.rate * 2.5, 0.5))
+
+
+def _search_rounds(problem: Problem) -> int:
+    """Each round is a tree for every class, so many classes get fewer; and fewer still on many rows."""
+    most = SEARCH_TREES if len(problem) <= LARGE_ROWS else 2 * SEARCH_ROUNDS
+    return max(min(SEARCH_ROUNDS, most // problem.target.n_margins), 4 * STEP)
 
 
 def _for_classes(shape: Shape) -> dict[str, Any]:
@@ -119,13 +133,7 @@ def stop_early(
     return replace(shape, rounds=best_rounds), members, best_margins
 
 
-def _n_bins(problem: Problem) -> int:
-    return 512
-
-
 def _data(values: Array, problem: Problem) -> Any:
     target = problem.target
     weights = None if np.all(target.weights == 1) else target.weights
-    return xgboost.QuantileDMatrix(
-        values, target.y, weight=weights, max_bin=_n_bins(problem), nthread=problem.n_threads
-    )
+    return xgboost.QuantileDMatrix(values, target.y, weight=weights, max_bin=N_BINS, nthread=problem.n_threads)

@@ -125,9 +125,16 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         return self
 
     def fit_and_test(
-        self, X: Any, y: Any, test: Ints | None, *, sample_weight: Any = None, progress: Progress | None = None
+        self,
+        X: Any,
+        y: Any,
+        test: Ints | None,
+        *,
+        refit: bool = True,
+        sample_weight: Any = None,
+        progress: Progress | None = None,
     ) -> dict[str, Floats]:
-        """Tune and fit without the rows at the positions `test`, score those, then fit again on every row.
+        """Tune and fit without the rows at the positions `test`, score those, and with `refit` fit on every row.
 
         Returns the test rows' scores under "trees + LR", "trees alone" and "LR alone".
         """
@@ -156,7 +163,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
             else:
                 unused = time
         examples = Examples(frame, tuple(names), unused, task, y, weights, order)
-        trained = fit(examples, self._settings(ids), progress or (lambda step: None), test)
+        trained = fit(examples, self._settings(ids), progress or (lambda step: None), test, refit)
         self.model_, self.validation_ = trained.model, trained.validation
         self.target_name_ = name if isinstance(name, str) else None
         self.online_: Any = None  # what `partial_fit` has learned since

@@ -75,8 +75,8 @@ class Trained:
     tested: dict[str, Floats]  # their scores for the test rows
 
 
-def fit(examples: Examples, settings: Settings, progress: Progress, test: Ints | None = None) -> Trained:
-    """The `test` rows take no part in the search, nor in the models that score them. The last fit has every row."""
+def fit(examples: Examples, settings: Settings, progress: Progress, test: Ints | None, refit: bool) -> Trained:
+    """The `test` rows take no part in the search, nor in the models that score them. A `refit` has every row."""
     recipe = _recipe(settings, examples.task)
     weights = examples.weights.copy()
     weights[[] if test is None else test] = 0
@@ -92,13 +92,14 @@ def fit(examples: Examples, settings: Settings, progress: Progress, test: Ints |
         # He et al. 2014: keeping negatives at rate w multiplies the odds by 1 / w.
         return [replace(model, bias=model.bias + math.log(settings.negative_rate)) for model in models]
 
-    tested = {}
-    if test is not None:
-        text = [column.name for column in problem.columns if column.is_text]
-        rows = to_rows(examples.frame.iloc[test].set_axis(examples.names, axis=1), names=examples.names, text=text)
-        tested = {name: model.scores(rows) for name, model in zip(choices, carry(list(choices), problem), strict=True)}
-        problem = _problem(examples, settings)
-    return Trained(carry([MODEL], problem)[0], validation, tested)
+    if test is None:
+        return Trained(carry([MODEL], problem)[0], validation, {})
+    models = dict(zip(choices, carry(list(choices), problem), strict=True))
+    text = [column.name for column in problem.columns if column.is_text]
+    rows = to_rows(examples.frame.iloc[test].set_axis(examples.names, axis=1), names=examples.names, text=text)
+    tested = {name: model.scores(rows) for name, model in models.items()}
+    del problem
+    return Trained(carry([MODEL], _problem(examples, settings))[0] if refit else models[MODEL], validation, tested)
 
 
 def _recipe(settings: Settings, task: Task) -> Recipe:

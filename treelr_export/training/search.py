@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from treelr_export.model.arrays import Floats
+from treelr_export.model.arrays import Array, Floats
 from treelr_export.training import boosting
 from treelr_export.training.blend import Blend, blend
-from treelr_export.training.encoding import Features
+from treelr_export.training.encoding import Features, is_id, learn_features
 from treelr_export.training.linear import Design, Solution, solve
 from treelr_export.training.metrics import log_loss
 from treelr_export.training.plan import Grower, Grown, Head, Plan, Progress, features_of, grow, linear_layout, stages
@@ -22,7 +23,7 @@ HEADS: tuple[HeadKind, ...] = ("auto", "l2", "l1", "textbook", "none")
 MODEL, TREES, LINEAR = "trees + LR", "trees alone", "LR alone"
 
 _WORTHWHILE = 3e-4  # the share of the loss that a part must remove to earn its place in the graph
-_ONE_FOLD_CELLS = 50_000  # rows times margins, past which one fold is enough to choose a penalty
+_ONE_FOLD_CELLS = 1_000_000  # a design's cells times its margins, past which one fold chooses the penalty
 
 
 @dataclass(frozen=True)
@@ -121,24 +122,30 @@ class Search:
         return tuple(column for column in self.problem.features if self.problem.columns[column].is_text)
 
     def _default_trials(self) -> list[_Trial]:
-        staged = [stages(train, self.recipe.held_out) for train in self.train]
-        trials, prepared = [], dict[bool, tuple[list[Features], list[Floats], list[Floats]]]()
-        for shape in boosting.shapes(self.problem):
+        firsts, rests = zip(*(stages(train, self.recipe.held_out) for train in self.train), strict=True)
+        has_ids = any(is_id(self.problem, column) for column in self.problem.features)
+
+        @cache
+        def encoded(ids: bool) -> tuple[list[tuple[Problem, Features, Array]], list[Array]]:
+            folds, on_rests = [], []
+            for first, rest, check in zip(firsts, rests, self.checks, strict=True):
+                features = learn_features(first, ids=ids)
+                folds.append((first, features, features_of(features.encodings, check)))
+                on_rests.append(features.values if rest is first else features_of(features.encodings, rest))
+            return folds, on_rests
+
+        def attempt(shape: boosting.Shape) -> tuple[boosting.Shape, _Trial]:
             self.progress(f"Trying trees ({shape.name})")
-            if shape.ids not in prepared:
-                features = [shape.features(first) for first, _ in staged]
-                on_checks = [features_of(f.encodings, check) for f, check in zip(features, self.checks, strict=True)]
-                on_rest = [
-                    found.values if rest is first else features_of(found.encodings, rest)
-                    for found, (first, rest) in zip(features, staged, strict=True)
-                ]
-                prepared[shape.ids] = features, on_checks, on_rest
-            features, on_checks, on_rest = prepared[shape.ids]
-            folds = list(zip((first for first, _ in staged), features, on_checks, strict=True))
+            folds, on_rests = encoded(shape.ids and has_ids)
             stopped, members, margins = boosting.stop_early(shape, folds, self.valid)
-            grown = [Grown([m], rest, [seen]) for m, (_, rest), seen in zip(members, staged, on_rest, strict=True)]
-            trials.append(_Trial(stopped, grown, margins))
-        return trials
+            grown = [Grown([m], rest, [seen]) for m, rest, seen in zip(members, rests, on_rests, strict=True)]
+            return stopped, _Trial(stopped, grown, margins)
+
+        tried = [attempt(shape) for shape in boosting.shapes(self.problem)]
+        best, _ = min(tried, key=lambda pair: self.valid.loss(pair[1].margins))
+        if another := boosting.bolder(best, self.problem):
+            tried.append(attempt(another))
+        return [trial for _, trial in tried]
 
     def _user_trials(self) -> list[_Trial]:
         trees = self.recipe.trees
@@ -215,7 +222,8 @@ class Search:
 
         if fixed is not None or len(self.problem) < TINY_ROWS:
             return fixed or 1.0, *attempt(fixed or 1.0, [None] * len(fits))
-        n_folds = 1 if len(self.problem) * self.valid.n_margins > _ONE_FOLD_CELLS else len(fits)
+        n_cells = (fits[0].design.dense.size + fits[0].design.ones.nnz) * self.valid.n_margins
+        n_folds = 1 if n_cells > _ONE_FOLD_CELLS else len(fits)
         judge = self.valid[np.arange(self.starts[n_folds])]
         best_loss, best_penalty, solutions = math.inf, strongest, [None] * n_folds
         for penalty in strongest / 3.0 ** np.arange(11):
