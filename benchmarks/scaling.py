@@ -14,10 +14,14 @@ from benchmarks.shapes import Case, parser, shape_cases
 from benchmarks.stock import runner
 from treelr_export import Predictor, kernel_library
 
-FIRST_ROW = "import sys, numpy, treelr_export; treelr_export.Predictor(sys.argv[1]).predict_proba(numpy.zeros((1, int(sys.argv[2]))))"
+FIRST_ROW = """
+import sys, numpy, treelr_export
+treelr_export.Predictor(sys.argv[1]).predict_proba(numpy.zeros((1, int(sys.argv[2]))))
+"""
 SPIN = """
 import sys, time, numpy, onnxruntime
-options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 1; options.register_custom_ops_library(sys.argv[2])
+options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 1
+options.register_custom_ops_library(sys.argv[2])
 session, rows, size = onnxruntime.InferenceSession(sys.argv[1], options), numpy.load(sys.argv[3]), int(sys.argv[4])
 end = time.time() + 1
 while time.time() < end:

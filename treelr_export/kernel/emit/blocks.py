@@ -84,7 +84,7 @@ def _encode(b: Stage, steps: Value, candidates: Value, n_steps: Value, start: in
 
     if count <= 4:  # steps come in fours
         return with_later()
-    results = [b.variable(value, ints) for value in (*earlier, 0)]
+    results = [*map(b.variable, earlier), b.variable(0, ints)]
     with b.when(n_steps > start + half):
         for result, value in zip(results, with_later(), strict=True):
             result.value = value
@@ -114,8 +114,8 @@ def _add_words(b: Stage, group: Record, weights: Value, size: int, sums: Value, 
     with b.loop(0, group["n_pieces"]) as piece:
         for word, quarters in enumerate(totals):
             leaves = b.area("indices") + (piece * 8 + first + word) * simd.size
-            for total, found in zip(quarters, _weights_of(b, weights + piece * (4 * size), size, leaves), strict=True):
-                total.value += found
+            for total, part in zip(quarters, _weights_of(b, weights + piece * (4 * size), size, leaves), strict=True):
+                total.value += part
     for word, quarters in enumerate(totals):
         found = [total.value for total in quarters]
         if size in b.isa.byte_lookup_sizes:  # unpacking left each 4 x 4 of rows transposed

@@ -124,8 +124,8 @@ def _threshold_masks(b: Stage, band: Record) -> None:
     size, ints, ladder = b.simd.size, b.simd.ints, b.area("ladder")
     planes = b.simd.transpose_bits([(b.area("ranks") + word * size).load(ints) for word in range(8)])
     missing = reduce(and_, planes)
-    for high, rung in enumerate(_at_least(b, planes[4:])):
-        (ladder + high * size).store(rung)
+    for step, rung in enumerate(_at_least(b, planes[4:])):
+        (ladder + step * size).store(rung)
     above_low = _at_least(b, planes[:4])[1:]
     masks = b.area("masks") + band["first_mask"] * size
     missing_left = b.tables.section("missing_left") + band["first_mask"] * 4
