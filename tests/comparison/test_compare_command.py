@@ -90,6 +90,7 @@ def test_several_classes_are_reported_one_by_one(tmp_path):
     found = compare(read_prepared(path, TableOptions("y")), threads=1)
     assert [one.label for one in found.models[-1].classes] == ["low", "mid", "top"]
     assert "3 classes" in str(found) and "Recall by class" in str(found) and "Columns not used: day" in str(found)
+    assert "too few to trust the figures" in found.notes[0]
     assert "ROC curves, top left" in Page(page.render(found)).plots
 
 

@@ -109,6 +109,12 @@ def test_codes_in_an_array_are_truncated(max_cat_to_onehot):
     assert_exact(model.get_booster(), codes)
 
 
+def test_a_column_of_codes_beside_labelled_ones_stays_numeric():
+    table = frame()[["site", "count"]].assign(count=lambda table: table["count"] + 2)
+    columns = assert_same_as_user(fitted("XGB", table, feature_types=["c", "c"]), table).scorer.columns
+    assert [column.is_text for column in columns] == [True, False]
+
+
 @pytest.mark.parametrize("missing", [np.nan, 0, -1, 7])
 def test_labels_are_exact_with_any_missing_value(missing):
     table = frame(nan=0.1)

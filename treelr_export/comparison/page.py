@@ -237,6 +237,8 @@ def _replay(found: Comparison) -> Iterator[Element]:
     ]
     rows.append(("All", f"{sum(replay.n_rows):,}", *(number(replay.overall[name]) for name in replay.ne)))
     yield _table(Table(("Period and its start", "Rows", *replay.ne), rows), "ours")
+    ages = Table((age_axes[0].title, *map(str, by_age.x)), [(age_axes[1].title, *map(percent, by_age.y))])
+    yield _table(ages)
 
 
 def _readings(found: Comparison) -> Iterator[Element]:

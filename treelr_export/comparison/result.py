@@ -113,7 +113,7 @@ class Comparison:
     def _model_row(self, model: Model, keys: list[str]) -> tuple[str | tuple[str, str], ...]:
         change = "" if model is self.models[-1] else _change(model.against_default)
         figures = (_with_interval(model.figures[key]) for key in keys)
-        return model.name, *figures, change, f"{model.n_trees:,}", f"{model.latency.kernel_us:.2f}"
+        return model.name, *figures, change, f"{model.n_trees:,}", f"{model.latency.kernel_us:.3f}"
 
     def class_table(self, figure: str) -> Table:
         """One of precision, recall and f1, for each class and model."""
@@ -134,7 +134,7 @@ class Comparison:
                 (
                     f"{size.n_trees:,}",
                     *map(number, (size.trees_alone, size.with_head)),
-                    *(f"{us:.2f}" for us in (size.latency.kernel_us, size.latency.stock_us)),
+                    *(f"{us:.3f}" for us in (size.latency.kernel_us, size.latency.stock_us)),
                 )
                 for size in self.sizes
             ],
@@ -179,7 +179,7 @@ def number(value: float, beside: float | None = None) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:+.1%}" if math.isfinite(share) else "n/a"
+    return f"{share:+z.1%}" if math.isfinite(share) else "n/a"
 
 
 def _fixed(value: float, decimals: int) -> str:

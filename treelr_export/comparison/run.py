@@ -15,6 +15,7 @@ from treelr_export.errors import TreeLRError
 from treelr_export.graph.build import build_model
 from treelr_export.latency import PREDICTOR, STOCK, benchmark, cpu_name
 from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.model.columns import Rows
 from treelr_export.model.prune import prune
 from treelr_export.predictor import Predictor
 from treelr_export.training.frames import time_order
@@ -27,6 +28,7 @@ MAX_ROWS = 100_000
 BATCH = 1024
 _SECONDS = 0.03  # for each timing
 _REPLAY_ROUNDS = 100
+_FEW_ROWS = 10
 
 
 def compare(
@@ -46,6 +48,11 @@ def compare(
         notes.append(f"The training rows are a sample of {len(train):,}. Raise --max-rows to use more of them.")
         train = train[divide(table.y[train], max_rows / len(train), seed)[1]]
     trial = _Trial(table, train, test, {"random_state": seed, "n_jobs": threads}, progress or (lambda step: None))
+    if trial.labels and (counts := np.bincount(trial.y, minlength=len(trial.labels))).min() < _FEW_ROWS:
+        rarest = trial.labels[counts.argmin()]
+        notes.append(
+            f"The test rows hold {counts.min()} of class {rarest!r}, too few to trust the figures or intervals."
+        )
     order = np.arange(len(test)) if table.time else np.random.default_rng(seed).permutation(len(test))
     jackknife = quality.Jackknife(trial.y, order)
 
@@ -68,10 +75,12 @@ def compare(
 
     trial.progress("Shuffling each column")
     predictor, columns = Predictor(_graph(default)), default.model_.columns
-    score = (lambda rows: predictor.predict(rows)[:, None]) if trial.regression else predictor.predict_proba
-    rises, n_shuffled_rows = permutation_rises(
-        lambda rows: trial.for_every_class(default, score(rows)), columns, default.to_rows(trial.X), trial.y, seed
-    )
+
+    def score(rows: Rows) -> Floats:
+        found = predictor.predict(rows)[:, None] if trial.regression else predictor.predict_proba(rows)
+        return trial.for_every_class(default, found)
+
+    rises, n_shuffled_rows = permutation_rises(score, columns, default.to_rows(trial.X), trial.y, seed)
     return Comparison(
         target=table.target,
         task=table.task,
@@ -162,7 +171,7 @@ def _judge(contender: Contender, model: Any, trial: _Trial, jackknife: quality.J
 def _size(trial: _Trial, rounds: int) -> Size:
     """One fit gives both figures: the trees under the head still predict for themselves."""
     trees = sweep_trees(rounds, regression=trial.regression, threads=trial.settings["n_jobs"])
-    model = trial.fit(f"{rounds} rounds", trees=trees, head="l2")
+    model = trial.fit(f"Sweep, up to round {rounds}", trees=trees, head="l2")
     (member,) = model.model_.members
     alone = member.own_scores(member.features(model.model_.matrix(model.to_rows(trial.X))))
     losses = (quality.loss(trial.y, scores) for scores in (trial.for_every_class(model, alone), trial.scores(model)))

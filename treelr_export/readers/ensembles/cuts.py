@@ -19,7 +19,7 @@ def to_float32(values: Array) -> Array:
 def just_below(values: Array) -> Array:
     """The next value down, in the same float type."""
     with np.errstate(over="ignore"):
-        return np.nextafter(values, np.array(-np.inf, values.dtype))
+        return np.asarray(np.nextafter(values, np.array(-np.inf, values.dtype)))
 
 
 def float32_at_most(thresholds: Array) -> Floats:

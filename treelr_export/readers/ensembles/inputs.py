@@ -55,7 +55,7 @@ class Categories:
             cuts = np.flatnonzero(np.diff(differs, prepend=False)) - 0.5
         else:
             cuts = self._intervals[differs].ravel()
-        return SetSplit(cuts, missing_right, empty_right)
+        return SetSplit(np.asarray(cuts, np.float64), missing_right, empty_right)
 
     def codes(self, cells: Array) -> Ints:
         """The library's code for each cell: -1 if it is missing and -2 if it is unseen."""
@@ -100,7 +100,7 @@ class Categories:
 def _holds(dtype: Dtype, label: object) -> bool:
     """Whether a label can travel in `X`. Past 2**24 or 2**53 an integer's unseen neighbours would round to it."""
     if isinstance(label, Integral):
-        return abs(int(label)) < 2 ** (np.finfo(dtype).nmant + 1)
+        return int(label).bit_length() <= int(np.finfo(dtype).nmant) + 1
     return isinstance(label, Real) and bool(np.isfinite(float(label))) and float(np.array(label, dtype)) == label
 
 
@@ -155,5 +155,4 @@ def every_row(rows: Rows) -> Bools:
 
 def fits_float32(rows: Rows) -> Bools:
     """False for rows that hold an infinity once they are float32."""
-    fits: Bools = ~np.isinf(to_float32(rows.numbers)).any(axis=1)
-    return fits
+    return np.asarray(~np.isinf(to_float32(rows.numbers)).any(axis=1))

@@ -169,6 +169,7 @@ def _outputs(model: Any, objective: str, n_margins: int) -> tuple[tuple[ClassLab
         link = scaled(float(options.get("sigmoid", 1)), n_margins) + link
     elif link == IDENTITY and "sqrt" in options:
         link = ("signed_square",)
+    classes: tuple[ClassLabel, ...] | None
     if isinstance(model, lightgbm.Booster):
         classes = tuple(range(max(n_margins, 2))) if name in _CLASSIFYING else None
     elif not isinstance(model, lightgbm.LGBMClassifier):

@@ -1,6 +1,7 @@
 """XGBoost's Booster and its scikit-learn wrappers."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
         return scores if classes is None else both_classes(scores)
 
     def can_apply(rows: Rows) -> Bools:
-        return inputs.has_no_unseen(rows) & (fits_float32(rows) | np.isinf(missing))
+        return inputs.has_no_unseen(rows) & (fits_float32(rows) | math.isinf(missing))
 
     notes = [f"{saved.n_unused:,} more left out by early stopping"] if saved.n_unused else []
     if is_booster and model.attr("best_iteration") is not None:
@@ -188,6 +189,7 @@ def _outputs(model: Any, saved: Dump) -> tuple[tuple[ClassLabel, ...] | None, Li
     link, objective = _LINKS.get(saved.objective), saved.objective
     if link is None:
         return None, IDENTITY, f"its objective {objective} is not supported"
+    classes: tuple[ClassLabel, ...] | None
     if model is saved.booster:
         is_classifier = link == SOFTMAX or (objective == "binary:logistic" and saved.n_margins == 1)
         classes = tuple(range(max(saved.n_margins, 2))) if is_classifier else None

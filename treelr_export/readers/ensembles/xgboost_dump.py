@@ -102,7 +102,8 @@ def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
         )
     categories = {
         column: Categories(names[column], _labels(names[column], encodings[column]), "float32")
-        for column in (categorical if encodings else [])
+        for column in categorical
+        if encodings and encodings[column]["values"]  # otherwise the column held codes
     }
     return Inputs(names, recorded is not None, categories)
 
