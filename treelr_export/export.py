@@ -19,7 +19,6 @@ from treelr_export.inspection import Interface
 from treelr_export.kernel.leaves import leaf_finder
 from treelr_export.latency import Benchmark, glance
 from treelr_export.model.arrays import Dtype
-from treelr_export.model.precision import widen
 from treelr_export.model.prune import prune
 from treelr_export.model.scorer import Scorer
 from treelr_export.model_hash import model_hash
@@ -109,7 +108,7 @@ def export_model(
     def attempt(scorer: Scorer, edges: EdgeRows, widened: bool) -> Export:
         report("Building the graph")
         options = {"named": source.named, "leaves": leaves, "margin": margin, "plain": plain}
-        proto = build_model(widen(scorer) if widened else scorer, dtype=edges.dtype, source=metadata, **options)
+        proto = build_model(scorer, dtype=edges.dtype, wide=widened, source=metadata, **options)
         if golden_set:
             proto.metadata_props.add(key=golden_rows.KEY, value=golden_set.text)
         proto = onnx.load_from_string(proto.SerializeToString())  # what is checked is what a file would hold

@@ -63,7 +63,7 @@ class Benchmark:
                 duration(t.p50_us),
                 duration(t.p99_us),
                 f"{t.rows_per_second:,.0f}",
-                f"{stock[t.batch] / t.p50_us:.{1 if stock[t.batch] >= t.p50_us else 3}f}x",
+                _speed(stock[t.batch] / t.p50_us),
             )
             for t in self.timings
         ]
@@ -146,6 +146,10 @@ def cpu_name() -> str:
     lines = info.read_text().splitlines() if os.access(info, os.R_OK) else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
+
+
+def _speed(ratio: float) -> str:
+    return f"{ratio:,.1f}x" if ratio >= 0.5 else f"1/{1 / ratio:,.0f}"
 
 
 def _check_settings(batches: Sequence[int], threads: int, seconds: float, n_columns: int) -> None:

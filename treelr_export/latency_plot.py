@@ -33,7 +33,7 @@ def save_plot(result: Benchmark, path: str | os.PathLike[str]) -> None:
     for axes, title in ((latency, "Microseconds a call (p50, shaded up to p99)"), (throughput, "Rows a second")):
         axes.set(xscale="log", yscale="log", xlabel="Rows a call", title=title)
         axes.set_xticks(batches, [f"{batch:,}" for batch in batches])
-        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_formatter("{x:,.12g}")
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=len(result.timed), frameon=False)
