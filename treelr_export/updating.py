@@ -26,7 +26,7 @@ from treelr_export.table_rows import stream_rows
 from treelr_export.training.online.base import check_scorable, column_values
 from treelr_export.training.online.guards import Quality, Tally, UpdateRefused
 from treelr_export.training.online.head import OnlineHead
-from treelr_export.training.online.learners import BOPR, candidate_rates
+from treelr_export.training.online.learners import BOPR
 from treelr_export.training.online.updated import UpdatedModel
 from treelr_export.training.target import class_indices
 from treelr_export.wording import labelled, table
@@ -64,7 +64,9 @@ class Update:
             return [f"{quality.ne:.4f}", f"{quality.log_loss:.4f}", f"{quality.calibration:.3f}"]
 
         def rate(share: float, leaves: float, ids: float) -> str:
-            both = f"{leaves:g} for leaves and {ids:g} for IDs" if self.n_labels and ids != leaves else f"{leaves:g}"
+            both = (
+                f"{leaves:.3g} for leaves and {ids:.3g} for IDs" if self.n_labels and ids != leaves else f"{leaves:.3g}"
+            )
             return f"{share:4.0%} at {both}" + " (the model as trained)" * (both == "0")
 
         header = "", "NE", "log loss", "calibration"
@@ -138,7 +140,7 @@ def update(
     saved = _pickled(updated)
     frame = pd.DataFrame({i: column_values(old, latest, i) for i in range(len(old.columns))})
     frame.columns = [column.name for column in old.columns]
-    options = _options_of(onnx, old) | ({"dtype": dtype} if dtype else {})
+    options: dict[str, Any] = _options_of(onnx, old) | ({"dtype": dtype} if dtype else {})
     export = export_model(updated, frame, progress=lambda stage: progress(stage, None), **options)
     # Both are written out before either takes its place, and the graph goes first. A crash between the two leaves the
     # old learner, so running the same update again writes the same pair.
@@ -228,7 +230,7 @@ def _options_of(onnx: Path, scorer: Scorer) -> dict[str, Any]:
 
 def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:
     shares: dict[tuple[float, float], float] = {}
-    for share, (leaves, ids) in zip(head.shares(), candidate_rates(head.state.learner, head.state.rate), strict=True):
+    for share, (leaves, ids) in zip(head.shares(), head.candidates, strict=True):
         key = float(leaves), float(ids if head.state.vocabularies else leaves)
         shares[key] = shares.get(key, 0) + float(share)
     return tuple(sorted(((share, *key) for key, share in shares.items() if share), reverse=True))

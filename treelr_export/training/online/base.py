@@ -1,13 +1,17 @@
 """The frozen model under the learner: which models qualify, and their margins on new rows."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Floats, Ints
-from treelr_export.model.columns import Rows, encode, positions
+from treelr_export.model.columns import UNSEEN, Rows, positions
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine
 from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer, Term
 from treelr_export.training.online.learners import BOPR
@@ -73,16 +77,55 @@ def column_values(scorer: Scorer, rows: Rows, column: int) -> Array:
         return rows.numbers[:, numeric.index(column)].astype(scorer.dtype).astype(np.float64) + 0.0
 
 
-def matrix_of(scorer: Scorer, rows: Rows) -> Floats:
-    with np.errstate(over="ignore"):
-        numbers = rows.numbers.astype(scorer.dtype, copy=False)
-    return encode(scorer.columns, Rows(numbers, rows.text)) if rows.text.size else np.asarray(numbers, np.float64, "C")
+@dataclass(frozen=True, eq=False)
+class Distinct:
+    """A column as its distinct values, so that each is looked up once."""
+
+    values: list[Any]  # in order of arrival
+    places: Ints  # (n_rows,); -1 for NaN
+
+    @classmethod
+    def of(cls, scorer: Scorer, rows: Rows, column: int) -> "Distinct":
+        places, values = pd.factorize(column_values(scorer, rows, column))
+        return cls(values.tolist(), places)
 
 
-def margins_of(scorer: Scorer, matrix: Floats, reached: Ints) -> Floats:
-    """`evaluate.margins`, but with one gather for all the trees where each adds to every margin."""
-    if scorer.forest.width < scorer.n_margins:
-        return evaluate.margins(scorer, matrix, reached)
-    sums = [np.ascontiguousarray(values).take(reached).sum(axis=1) for values in scorer.forest.values.T]
-    terms = (evaluate.term_margins(term, matrix[:, term.column]) for term in scorer.terms)
-    return sum(terms, np.column_stack(sums) + scorer.bias)
+class Reading:
+    """Some rows as one model reads them. It gives what `encode` and `evaluate.margins` would, sooner."""
+
+    def __init__(self, scorer: Scorer, rows: Rows, ids: Mapping[int, Distinct]) -> None:
+        """`ids` holds at least every text column, and every column that has a `LabelTerm`."""
+        self._scorer, self._numbers = scorer, rows.numbers
+        self._numeric, self._text = positions(scorer.columns)
+        codes = {}
+        for column, distinct in ids.items():
+            known = scorer.columns[column]
+            values = map(known.codes.get, distinct.values, repeat(UNSEEN)) if known.is_text else distinct.values
+            codes[column] = np.array([*values, np.nan])
+        self._codes = [codes[column][ids[column].places] for column in self._text]
+        self._rest = np.tile(scorer.bias, (len(rows), 1))
+        for term in scorer.terms:
+            if term.column in ids:
+                self._rest += evaluate.term_margins(term, codes[term.column])[ids[term.column].places]
+            else:
+                self._rest += evaluate.term_margins(term, column_values(scorer, rows, term.column))
+        self._values = np.ascontiguousarray(scorer.forest.values.T)
+
+    def matrix(self, block: slice) -> Floats:
+        with np.errstate(over="ignore"):
+            numbers = self._numbers[block].astype(self._scorer.dtype, copy=False)
+        if not self._text:
+            return np.ascontiguousarray(numbers, np.float64)
+        matrix = np.empty((len(numbers), len(self._scorer.columns)))
+        matrix[:, self._numeric] = numbers
+        for column, codes in zip(self._text, self._codes, strict=True):
+            matrix[:, column] = codes[block]
+        return matrix
+
+    def margins(self, block: slice, reached: Ints) -> Floats:
+        forest, total = self._scorer.forest, self._rest[block].copy()
+        for first in np.unique(forest.first_output):
+            own = reached if forest.width == total.shape[1] else reached.compress(forest.first_output == first, axis=1)
+            for margin, values in enumerate(self._values, first):
+                total[:, margin] += values.take(own).sum(axis=1)
+        return total

@@ -66,7 +66,7 @@ def best_shares(evidence: Floats) -> Floats:
     gram, pull, variance = evidence[:-2], evidence[-2], evidence[-1]
     gain, scale = pull - _STANDARD_ERRORS * np.sqrt(variance), float(np.trace(gram))
     if not scale > 0 or (gain[1:] <= 0).all():
-        return np.eye(N_LANES)[0]
+        return np.eye(1, N_LANES).ravel()
     # As least squares: minimise |root' s - root^-1 gain|, with one heavy row that holds the sum to 1.
     ridge = 1e-6 * np.diag(gram) + 1e-12 * scale
     root, heavy = np.linalg.cholesky(gram + np.diag(ridge)), 100 * np.sqrt(scale + np.abs(gain).max())

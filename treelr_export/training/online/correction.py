@@ -91,13 +91,13 @@ class Correction:
     def judge(self, source: Source, rows: Rows) -> Verdict:
         """The base library's own scores, moved by the corrections of the leaves that it says each row reaches."""
         verdict, forest = source.judge(rows), self._base.forest
-        if verdict.leaves is None:
-            reached, scored = evaluate.leaves(forest, encode(self._base.columns, rows)), verdict.scored
-        else:
-            scored = verdict.scored & verdict.routed
-            reached = _leaves_of_ids(forest, verdict.leaves) if scored.any() else None
-        if reached is None or not scored.any():
+        scored = verdict.scored if verdict.leaves is None else verdict.scored & verdict.routed
+        if not scored.any():
             return replace(verdict, scored=scored)
+        if verdict.leaves is None:
+            reached = evaluate.leaves(forest, encode(self._base.columns, rows))
+        else:
+            reached = _leaves_of_ids(forest, verdict.leaves)
         change = np.tile(self._bias, (len(rows), 1))
         for leaf, first in zip(reached.T, forest.first_output, strict=True):
             change[:, first : first + self._leaves.shape[1]] += self._leaves[leaf]

@@ -1,6 +1,6 @@
 """Keep score of an update as it streams past, and refuse one that would harm the model.
 
-The limits are wide: on the flights data the weekly rate of delays runs from under half to over twice what the model
+The limits are wide: on the flights data the weekly rate of delays runs from a fifth to three times what the model
 expects, and that is drift to learn from. A broken feed is further out still.
 """
 
@@ -13,13 +13,14 @@ from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.metrics import defined, entropy, ratio, row_losses
 
-_COLLAPSE = 5  # times fewer positives than expected, over all the rows
+_COLLAPSE = 6  # times fewer positives than expected, over all the rows
 _SURGE = 8  # times the expected odds
 _LEAST_COUNT = 15  # positives, expected or seen, below which neither is judged
 _STALL = 25  # times fewer positives than expected, in a stretch of the rows
-_STALL_MISSING = 60  # how many more than that it must lack
+_STALL_MISSING = 100  # how many more than that it must lack; half as many if the update ends in it
+_STALL_MOST = 0.25  # what one row is expected to add at most, since a stale model can be sure and wrong
 _STALL_SHARE = 0.02  # of all expected positives; a smaller gap does no harm, unless the update ends in it
-_WORSE = 0.02  # of the log loss
+_WORSE = 0.05  # of the log loss
 _STANDARD_ERRORS = 3
 
 
@@ -64,7 +65,7 @@ class Tally:
         self.n_rows = 0
         self.observed, self.expected = np.zeros(n_classes), np.zeros((2, n_classes))
         self._loss, self._change_squared = np.zeros(2), 0.0
-        self._moments = np.zeros((2, n_classes))  # of the old probabilities: p * y and p * p
+        self._moments = np.zeros((2, 2, n_classes))  # for each model, p * y and p * p
         self._stall = _Stall()
 
     def add(self, y: Ints, weights: Floats, old: Floats, new: Floats) -> None:
@@ -72,10 +73,10 @@ class Tally:
         self._loss += losses.sum(axis=1)
         self._change_squared += float(np.square(losses[1] - losses[0]).sum())
         self.observed += np.bincount(y, weights, len(self.observed))
-        self.expected += [weights @ old, weights @ new]
-        hits = np.bincount(y, weights * old[np.arange(len(y)), y], len(self.observed))
-        self._moments += [hits, weights @ old**2]
-        self._stall.add(weights * (old[:, 1] - _STALL * (y == 1)), self.n_rows)
+        self.expected += weights @ np.stack([old, new])
+        for moments, p in zip(self._moments, (old, new), strict=True):
+            moments += [np.bincount(y, weights * p[np.arange(len(y)), y], len(self.observed)), weights @ p**2]
+        self._stall.add(weights * (np.minimum(old[:, 1], _STALL_MOST) - _STALL * (y == 1)), self.n_rows)
         self.n_rows += len(y)
 
     def qualities(self) -> tuple[Quality, Quality]:
@@ -117,7 +118,7 @@ class Tally:
         stall = self._stall
         if stall.worst > max(_STALL_MISSING, _STALL_SHARE * self.expected[0, 1]):
             start, end = stall.worst_rows
-        elif stall.last > _STALL_MISSING:
+        elif stall.last > _STALL_MISSING / 2:
             start, end = stall.last_start, self.n_rows
         else:
             return None
@@ -128,17 +129,21 @@ class Tally:
         )
 
     def _unrelated(self) -> str | None:
-        """Regress the labels on the old probabilities: the slope is about 1, and 0 if the labels were shuffled."""
+        """Regress the labels on each model's probabilities: the slope is about 1, and 0 if the labels were shuffled.
+
+        Drift can also take the old model's slope to 0, but then the new one finds something to learn.
+        """
         total, rates = self.observed.sum(), self.observed / self.observed.sum()
-        spread = self._moments[1] - self.expected[0] ** 2 / total
-        if not spread.sum() > 1e-9 * total or total - self.observed.max() < 2 * _LEAST_COUNT:
+        spread = self._moments[:, 1] - self.expected**2 / total
+        if not spread.sum(axis=1).min() > 1e-9 * total or total - self.observed.max() < 2 * _LEAST_COUNT:
             return None
-        slope = (self._moments[0] - self.expected[0] * rates).sum() / spread.sum()
-        variance = 2 * (spread * rates * (1 - rates)).sum() / spread.sum() ** 2
-        if slope > 0.1 or slope + _STANDARD_ERRORS * math.sqrt(variance) > 0.6:
+        old, new = (self._moments[:, 0] - self.expected * rates).sum(axis=1) / spread.sum(axis=1)
+        old_doubt, new_doubt = _STANDARD_ERRORS * np.sqrt(2 * spread @ (rates * (1 - rates))) / spread.sum(axis=1)
+        backwards = old < -0.4 and old + old_doubt < 0
+        if not backwards and not (old < 0.1 and old + old_doubt < 0.6 and new < new_doubt):
             return None
         return (
-            f"The model ranks these rows {'backwards' if slope < -0.3 else 'no better than chance'}, so learning from "
+            f"The model ranks these rows {'backwards' if backwards else 'no better than chance'}, so learning from "
             "them would make it worse on any others. Check that the labels belong to their rows and are not inverted."
         )
 

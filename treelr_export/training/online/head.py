@@ -1,6 +1,6 @@
 """Learn from new rows, one at a time, on top of a frozen logistic model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -16,14 +16,7 @@ from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import LabelTerm, Scorer
 from treelr_export.readers.source import Source
 from treelr_export.training.online import blend, loop
-from treelr_export.training.online.base import (
-    check_base,
-    check_scorable,
-    column_values,
-    margins_of,
-    matrix_of,
-    unscaled,
-)
+from treelr_export.training.online.base import Distinct, Reading, check_base, check_scorable, unscaled
 from treelr_export.training.online.correction import Correction, on_probit_scale
 from treelr_export.training.online.learners import (
     BOPR,
@@ -37,7 +30,7 @@ from treelr_export.training.online.state import INTERCEPT, LearnerState
 
 # Whatever is not done row by row is done at fixed row counts, so the result does not depend on how rows are batched.
 _BLOCK_ROWS = 2048
-_FORGET_ROWS = 8 * _BLOCK_ROWS
+_STRETCH_ROWS = 8 * _BLOCK_ROWS  # labels are looked up for this many rows at once, and forgotten only in between
 _FAR_MARGIN = 1e4
 
 _finders: WeakKeyDictionary[Forest, Callable[[Array], Ints]] = WeakKeyDictionary()
@@ -88,7 +81,8 @@ class OnlineHead:
         margin = np.concatenate([of_trees, np.tile(np.arange(scorer.n_margins), n_cells)])
         self._order, self._slot_start = np.argsort(margin, kind="stable"), offsets(np.bincount(margin))
         is_id = (np.arange(len(margin)) >= len(of_trees) + scorer.n_margins)[self._order]
-        rates = candidate_rates(state.learner, state.rate).T[is_id.astype(int)]
+        self.candidates = candidate_rates(state.learner, state.rate, len(of_trees) // scorer.n_margins)
+        rates = self.candidates.T[is_id.astype(int)]
         self._rates = np.ascontiguousarray(rates / (1 + rates.sum(axis=0)) if self._probit else rates, np.float32)
 
     def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, old: Scorer | None = None) -> Scored:
@@ -100,30 +94,31 @@ class OnlineHead:
             raise TreeLRError("A row's weight is missing, negative or above 1e12. Give weights from 0 up.")
         check_scorable(scorer, rows)
         new, before = (np.empty((len(rows), max(scorer.n_margins, 2))) for _ in range(2))
-        start = 0
-        while start < len(rows):
-            self._keep_schedule()
-            room = min(state.next_checkpoint - state.n_rows, _BLOCK_ROWS - state.n_rows % _BLOCK_ROWS)
-            block = slice(start, start := start + room)
-            matrix = matrix_of(scorer, rows[block])
-            reached = self._leaves(matrix)
-            margins = margins_of(scorer, matrix, reached)
-            new[block] = self._learn_block(rows[block], reached, margins, y[block], weights[block])
-            if old is not None:
-                if old is not scorer:
-                    same = old.columns is scorer.columns or not rows.text.size
-                    margins = margins_of(old, matrix if same else matrix_of(old, rows[block]), reached)
-                before[block] = evaluate.apply_link(old.link, margins)
+        for stretch in _slices(len(rows), lambda: _STRETCH_ROWS - state.n_rows % _STRETCH_ROWS):
+            if state.n_rows % _STRETCH_ROWS == 0:
+                state.forget_stale_labels()
+            ids = self._ids(rows[stretch])
+            cells = [state.cells_of(own, ids[own.column]) for own in state.vocabularies]
+            of_cells = state.coordinates(np.column_stack([np.full(len(y[stretch]), INTERCEPT), *cells]))
+            base, earlier = Reading(scorer, rows[stretch], ids), old and Reading(old, rows[stretch], ids)
+            for block in _slices(len(of_cells), self._start_block):
+                reached = self._leaves(base.matrix(block))
+                coordinates, margins = self._coordinates(reached, of_cells[block]), base.margins(block, reached)
+                new[stretch][block] = self._learn_block(
+                    coordinates, margins, y[stretch][block], weights[stretch][block]
+                )
+                if old and earlier:
+                    before[stretch][block] = evaluate.apply_link(old.link, earlier.margins(block, reached))
         return Scored(new, None if old is None else before)
 
     def probabilities(self, rows: Rows) -> Floats:
         """(n_rows, n_classes), from the model as it stands, without learning."""
-        scorer, found = self.scorer(), []
-        for start in range(0, max(len(rows), 1), _BLOCK_ROWS):
-            block = rows[start : start + _BLOCK_ROWS]
-            reached = self._leaves(matrix_of(self.base.scorer, block))
-            found.append(evaluate.apply_link(scorer.link, margins_of(scorer, matrix_of(scorer, block), reached)))
-        return np.concatenate(found)
+        scorer, ids = self.scorer(), self._ids(rows)
+        base, own = Reading(self.base.scorer, rows, ids), Reading(scorer, rows, ids)
+        margins = np.empty((len(rows), scorer.n_margins))
+        for block in _slices(len(rows), lambda: _BLOCK_ROWS):
+            margins[block] = own.margins(block, self._leaves(base.matrix(block)))
+        return evaluate.apply_link(scorer.link, margins)
 
     def shares(self) -> Floats:
         """(N_LANES,): each candidate rate's part in the model as it stands."""
@@ -144,6 +139,9 @@ class OnlineHead:
             found=(*self.base.found, f"Online updates: {self.state.n_rows:,} rows, {self.state.learner}"),
             judged_by=f"{self.base.judged_by}, plus the weights learned online",
         )
+
+    def _ids(self, rows: Rows) -> dict[int, Distinct]:
+        return {own.column: Distinct.of(self.base.scorer, rows, own.column) for own in self.state.vocabularies}
 
     def _leaves(self, matrix: Floats) -> Ints:
         if self._trees not in _finders:  # kept between heads, as `partial_fit` makes one for each call
@@ -171,32 +169,29 @@ class OnlineHead:
             return state.evidence
         return state.evidence + blend.evidence_of(state.pending, state.shares, probit=self._probit)
 
-    def _keep_schedule(self) -> None:
-        """Do what falls due before the next row."""
+    def _start_block(self) -> int:
+        """Do what falls due before the next row, and say how many rows may pass before more does."""
         state = self.state
         at_checkpoint = state.n_rows >= state.next_checkpoint
         if at_checkpoint or state.n_rows % _BLOCK_ROWS == 0:
             state.evidence, state.pending = self._evidence(), []
-        if state.n_rows % _FORGET_ROWS == 0:
-            state.forget_stale_labels()
+            state.shares = self.shares()
         if at_checkpoint:
-            state.shares, state.evidence = self.shares(), blend.faded(state.evidence)
+            state.evidence = blend.faded(state.evidence)
             state.held_weights[:] = state.weights
             state.next_checkpoint = state.n_rows + blend.rows_to_next_checkpoint(state.n_rows)
+        return min(state.next_checkpoint - state.n_rows, _BLOCK_ROWS - state.n_rows % _BLOCK_ROWS)
 
-    def _coordinates(self, rows: Rows, reached: Ints) -> Ints:
-        scorer, state = self.base.scorer, self.state
-        cells = [np.full(len(rows), INTERCEPT)]
-        cells += [state.cells_of(own, column_values(scorer, rows, own.column)) for own in state.vocabularies]
-        of_cells = state.coordinates(np.column_stack(cells)).reshape(len(rows), -1)
-        if scorer.n_margins == 1:
+    def _coordinates(self, reached: Ints, of_cells: Ints) -> Ints:
+        """(n_rows, n_slots)."""
+        width, of_cells = self._trees.width, of_cells.reshape(len(reached), -1)
+        if self.state.n_margins == 1:
             return np.ascontiguousarray(np.hstack([reached, of_cells]))
-        of_leaves = (reached[:, :, None] * scorer.forest.width + np.arange(scorer.forest.width)).reshape(len(rows), -1)
+        of_leaves = (reached[:, :, None] * width + np.arange(width)).reshape(len(reached), -1)
         return np.hstack([of_leaves, of_cells]).take(self._order, axis=1)
 
-    def _learn_block(self, rows: Rows, reached: Ints, margins: Floats, y: Ints, weights: Floats) -> Floats:
+    def _learn_block(self, coordinates: Ints, margins: Floats, y: Ints, weights: Floats) -> Floats:
         state = self.state
-        coordinates = self._coordinates(rows, reached)  # first, as it may grow the tables
         margins = on_probit_scale(margins) if self._probit else np.clip(margins, -_FAR_MARGIN, _FAR_MARGIN)
         classes = np.arange(state.n_margins) if state.n_margins > 1 else np.array([1])
         work = loop.Work(
@@ -213,8 +208,14 @@ class OnlineHead:
             held=np.empty((*margins.shape, N_LANES), np.float32),
         )
         loop.run(state.learner, work, n_rows_before=state.n_rows)
-        state.n_rows += len(rows)
+        state.n_rows += len(y)
         if state.rate is None:
             more = [work.held, work.offsets, work.targets, work.row_weights]
             state.pending = [np.concatenate(pair) for pair in zip(state.pending, more, strict=False)] or more
         return blend.probabilities(blend.blended(work.live, state.shares), probit=self._probit)
+
+
+def _slices(n_rows: int, next_size: Callable[[], int]) -> Iterator[slice]:
+    start = 0
+    while start < n_rows:
+        yield slice(start, start := start + next_size())

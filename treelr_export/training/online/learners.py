@@ -22,6 +22,7 @@ LEARNERS = {
 
 # (leaf rate, ID rate). A row moves a leaf of every tree at once but one weight of an ID column, so IDs often want the
 # higher rate. The first candidate learns nothing, which is the right answer where nothing has changed.
+# The leaf rates suit up to 100 trees, and shrink in proportion for more.
 _CANDIDATES = np.array(
     [(0, 0)]
     + [(rate, rate) for rate in (0.1, 0.03, 0.01, 0.003, 0.001, 0.0003, 0.0001)]
@@ -39,6 +40,8 @@ def check_settings(learner: str | None, rate: float | None, max_labels: int | No
         raise TreeLRError(f"The most labels to keep is {max_labels}, but it cannot be negative.")
 
 
-def candidate_rates(learner: str, rate: float | None) -> Floats:
+def candidate_rates(learner: str, rate: float | None, n_trees: int) -> Floats:
     """(N_LANES, 2): each lane's rate for leaves and for IDs. A stated rate fills every lane."""
-    return _CANDIDATES * LEARNERS[learner] if rate is None else np.full((N_LANES, 2), float(rate))
+    if rate is not None:
+        return np.full((N_LANES, 2), float(rate))
+    return np.asarray(_CANDIDATES * LEARNERS[learner] * np.array([100 / max(n_trees, 100), 1]))

@@ -1,13 +1,14 @@
 """All that a learner remembers between updates: plain arrays, lists and dicts, as they are pickled."""
 
 from dataclasses import dataclass, field, fields
+from itertools import repeat
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.training.online.base import Distinct
 from treelr_export.training.online.learners import LEARNERS, N_LANES
 
 FORMAT_VERSION = 1
@@ -42,7 +43,7 @@ class LearnerState:
     free_cells: list[int] = field(default_factory=list)
     n_rows: int = 0
     next_checkpoint: int = 0
-    shares: Floats = field(default_factory=lambda: np.eye(N_LANES)[0])  # of each lane, as of the last checkpoint
+    shares: Floats = field(default_factory=lambda: np.eye(N_LANES)[0])  # of each lane, by `evidence`
     evidence: Floats = field(default_factory=lambda: np.zeros((N_LANES + 2, N_LANES)))  # see `blend`
     pending: list[Array] = field(default_factory=list)  # the rows that are not yet in `evidence`
     learned_files: list[str] = field(default_factory=list)  # SHA-256 of the latest files, to notice a repeat
@@ -95,11 +96,10 @@ class LearnerState:
         """(..., n_margins): the rows of the tables that belong to these cells."""
         return self.n_leaf_values + cells[..., None] * self.n_margins + np.arange(self.n_margins)
 
-    def cells_of(self, vocabulary: Vocabulary, values: Array) -> Ints:
+    def cells_of(self, vocabulary: Vocabulary, distinct: Distinct) -> Ints:
         """The cell of each of the next rows' values. New labels get one, in order of arrival, while there is room."""
-        codes, distinct = pd.factorize(values)  # NaN gets the code -1
-        labels, known = distinct.tolist(), vocabulary.cells
-        found = np.array([*(known.get(label, -1) for label in labels), vocabulary.missing], np.int64)
+        labels, known = distinct.values, vocabulary.cells
+        found = np.array([*map(known.get, labels, repeat(-1)), vocabulary.missing], np.int64)
         for place in np.flatnonzero(found < 0).tolist():
             label = labels[place]
             if label == "":
@@ -108,7 +108,7 @@ class LearnerState:
                 found[place] = vocabulary.other
             else:
                 found[place] = known[label] = self._new_cell()
-        cells: Ints = found[codes]
+        cells: Ints = found[distinct.places]
         np.maximum.at(self.last_seen, cells, np.arange(self.n_rows, self.n_rows + len(cells)))
         return cells
 
