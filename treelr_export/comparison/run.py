@@ -45,7 +45,7 @@ def compare(
     train, test = table.split(seed)
     notes = []
     if len(train) > max_rows:
-        notes.append(f"The training rows are a sample of {len(train):,}. Raise --max-rows to use more of them.")
+        notes.append(f"The training rows are sampled from {len(train):,}. Raise --max-rows to use more.")
         train = train[divide(table.y[train], max_rows / len(train), seed)[1]]
     trial = _Trial(table, train, test, {"random_state": seed, "n_jobs": threads}, progress or (lambda step: None))
     if trial.labels and (counts := np.bincount(trial.y, minlength=len(trial.labels))).min() < _FEW_ROWS:
