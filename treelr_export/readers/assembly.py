@@ -13,7 +13,7 @@ from treelr_export.readers.fold import fold
 from treelr_export.readers.heads import Reading, Voting, needs_head, probabilities_of, read_predictor
 from treelr_export.readers.input_columns import InputColumns
 from treelr_export.readers.judge import StackJudge, ensemble_judge, given_to
-from treelr_export.readers.kinds import end_of, is_library_part, is_ours, is_trees, name_of, trees_in
+from treelr_export.readers.kinds import end_of, is_library_part, is_ours, is_trees, library_of, name_of, trees_in
 from treelr_export.readers.source import Ensemble, Source
 from treelr_export.readers.table import Batch, Table
 from treelr_export.readers.trace import Stated, Trace, require_fitted
@@ -46,8 +46,10 @@ def ensemble_source(ensemble: Ensemble) -> Source:
 def assemble_whole(model: Any, given: Stated) -> Assembly:
     """A model that records how its parts go together, such as a Pipeline."""
 
+    first = end_of(model, 0)
+
     def read(trace: Trace, float32: bool) -> tuple[Reading, Table]:
-        table = trace.inputs.table(range(len(trace.inputs.names)), sparse=given.sparse, float32=float32)
+        table = _every_input(trace, float32, matters=not is_trees(first) or library_of(first) == "xgboost")
         return read_predictor(model, table, trace), table
 
     def traced() -> Assembly:
@@ -99,11 +101,18 @@ def assemble(
     source = Source(scorer, judge, tuple(trace.found), judged_by, trace.libraries, missing, inputs.named)
 
     def judged_by_owner(owner: Any) -> Source:
-        whole = inputs.table(range(len(inputs.names)), sparse=given.sparse, float32=float32)
+        steps_first = not all(placed.table.is_input for placed in inputs.placed)
+        whole = _every_input(trace, float32, matters=steps_first or "xgboost" in trace.libraries)
         own_judge = replace(judge, predict=scores_from(owner, whole))
         return replace(source, judge=own_judge, judged_by=f"the {name_of(owner)}'s own code")
 
     return Assembly(source, tuple(trace.doubts), judged_by_owner)
+
+
+def _every_input(trace: Trace, float32: bool, *, matters: bool) -> Table:
+    """The user's rows. They stay sparse only where that `matters`: to steps, and to XGBoost."""
+    sparse = trace.given.sparse and matters
+    return trace.inputs.table(range(len(trace.inputs.names)), sparse=sparse, float32=float32)
 
 
 def inputs_of(part: Any, given: Stated) -> InputColumns:

@@ -29,8 +29,8 @@ def fold(reading: Reading, link: Link, trace: Trace, *, float32: bool) -> tuple[
     values = {placed: np.zeros((0, 0)) for placed in inputs.placed}
     for block, weights in _weights_by_block(reading, n_margins):
         if isinstance(block, Number):
-            term, constant = number_term(block, weights[0], inputs)
-            terms.append(term)
+            number, constant = number_term(block, weights[0], inputs)
+            terms.append(number)
             bias += constant
             continue
         by_state, constant = block.times(weights)
@@ -40,7 +40,7 @@ def fold(reading: Reading, link: Link, trace: Trace, *, float32: bool) -> tuple[
         else:
             placed = block.states.placed
             if not values[placed].size:
-                values[placed] = np.zeros((placed.ensemble.scorer.forest.n_leaves, n_margins))
+                values[placed] = np.zeros((placed.forest.n_leaves, n_margins))
             values[placed][block.states.span] += by_state
     first = {part.placed: part.first for part in reading.sums if isinstance(part, Voting)}
     forests = [_valued(_on_inputs(placed, inputs), values[placed], first.get(placed)) for placed in inputs.placed]
@@ -74,7 +74,7 @@ def _weights_by_block(reading: Reading, n_margins: int) -> Iterator[tuple[Block,
 
 
 def _on_inputs(placed: Placed, inputs: InputColumns) -> Forest:
-    return pull_back(placed.ensemble.scorer.forest, lambda column: _read(placed, column, inputs), inputs.codes)
+    return pull_back(placed.forest, lambda column: _read(placed, column, inputs), inputs.codes)
 
 
 def _read(placed: Placed, column: int, inputs: InputColumns) -> Derived:

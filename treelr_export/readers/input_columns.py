@@ -27,6 +27,7 @@ class InputColumns:
         self.names, self.named = list(names), named
         self.codes: dict[int, dict[str, int]] = {}  # each text column's labels; a code never changes
         self.placed: list[Placed] = []
+        self.objects: set[int] = set()  # an encoder of Python objects raises when it is given floats
         self._numeric: set[int] = set()
         self._integers: set[int] = set()  # text columns whose labels are integers in Python
         self._blank: dict[int, Any] = {}  # how a missing cell was spelled in training
@@ -105,6 +106,8 @@ class InputColumns:
             with np.errstate(over="ignore"):
                 numbers = batch.matrix[:, list(columns)].astype(np.float32 if float32 else np.float64)
             others = {column: self._labels(column, batch.text[column]) for column in columns if column in batch.text}
+            for column in self.objects.intersection(columns) - others.keys():
+                others[column] = pd.Series(batch.matrix[:, column], dtype=object)
             for placed in self.placed if for_trees else ():
                 others |= _categories(placed, batch)
             return self._native(numbers, columns, others, sparse)

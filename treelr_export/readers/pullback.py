@@ -70,17 +70,19 @@ def _own_cuts(forest: Forest, splits: Ints) -> tuple[Ints, Floats]:
 
 
 def _fold_missing(column: Derived, old: Feature) -> tuple[Derived, tuple[float, float], Feature]:
-    """Turn the values that the trees take for missing into a hole, and a lone hole that acts as NaN into an interval.
+    """Turn the values that the trees take for missing into a hole, and a first hole that acts as NaN into an interval.
 
     Splits on a feature with an interval keep their one cut, which every engine runs faster than a set.
     """
     if isinstance(column, Labelled):
-        return column, NO_INTERVAL, old
+        source, interval, _ = _fold_missing(column.source, Feature(old.column))
+        assert isinstance(source, Number)
+        return replace(column, source=source), interval, old
     if old.missing != NO_INTERVAL:
         column = column.replacing(*old.missing, np.nan)
-    if len(column.holes) == 1 and np.array_equal(column.holes[0].value, column.if_nan, equal_nan=True):
-        low, high, _ = column.holes[0]
-        return replace(column, holes=()), (float(low), float(high)), Feature(old.column)
+    if column.holes and np.array_equal(column.holes[0].value, column.if_nan, equal_nan=True):
+        (low, high, _), *others = column.holes
+        return replace(column, holes=tuple(others)), (float(low), float(high)), Feature(old.column)
     return column, NO_INTERVAL, Feature(old.column)
 
 

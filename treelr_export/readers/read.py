@@ -83,12 +83,12 @@ def _proved_by_scores(parts: Parts, layout: Layout | None, given: Stated, expect
                 source = source if owner is None else _proved_by_owner([chosen], owner, sample)
             judged_by = f"{source.judged_by}, and {counted(len(expect), 'score')} from your code (--expect)"
             return _described(chosen, replace(source, judged_by=judged_by))
-    _, error, nearest = min(failures, key=lambda failure: failure[0])
+    _, worst, nearest = min(failures, key=lambda failure: failure[0])
     tried = list(dict.fromkeys(candidate.layout for _, _, candidate in failures if candidate.layout))
     if len(tried) < 2:
-        raise error
+        raise worst
     raise ParityError(
-        f"{error} Of the {len(tried)} layouts tried, {nearest.layout!r} came nearest; --layout states another."
+        f"{worst} Of the {len(tried)} layouts tried, {nearest.layout!r} came nearest; --layout states another."
     )
 
 

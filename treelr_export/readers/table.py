@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets
+from treelr_export.model.forest import Forest
 from treelr_export.readers.derived import Derived, Labelled, Number, find_keys
 from treelr_export.readers.source import Ensemble
 
@@ -37,6 +38,7 @@ class Placed:
 
     ensemble: Ensemble
     table: "Table"
+    forest: Forest  # the ensemble's, as it routes that table
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class Leaves:
     @property
     def span(self) -> slice:
         """These leaves among the forest's."""
-        starts = self.placed.ensemble.scorer.forest.leaf_start
+        starts = self.placed.forest.leaf_start
         return slice(None) if self.tree is None else slice(starts[self.tree], starts[self.tree + 1])
 
 

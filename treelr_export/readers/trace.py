@@ -1,7 +1,7 @@
 """What is gathered while following one reading of a model from its inputs to its scores."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from treelr_export.errors import TreeLRError
+from treelr_export.model.forest import Feature, Forest
 from treelr_export.readers.derived import Number
 from treelr_export.readers.ensembles import missing_is_unrecorded, read_ensemble
 from treelr_export.readers.ensembles.checks import unfitted
@@ -19,6 +20,8 @@ from treelr_export.readers.kinds import is_ours, library_of, name_of
 from treelr_export.readers.ours import as_ensemble
 from treelr_export.readers.source import Ensemble
 from treelr_export.readers.table import Leaves, Lookup, Placed, Table
+
+_LIGHTGBM_ZERO = float(np.float32(1e-35))
 
 
 class Misfit(TreeLRError):
@@ -46,14 +49,18 @@ class Stated:
         """`sparse` says whether the trees' own input is sparse. Leave it out to read only their columns and shape."""
         key = id(trees), self.sparse if sparse is None else sparse
         if key not in self._read:
-            # Zeros are missing in sparse rows already, and XGBoost is then judged on such rows.
-            as_sparse = key[1] and self.missing == 0 and library_of(trees) == "xgboost" and not _has_own_missing(trees)
-            missing = None if as_sparse else self.missing
+            missing = None if self.reads_absent(trees, key[1]) else self.missing
             if is_ours(trees):
                 self._read[key] = trees, as_ensemble(trees.to_source())
             else:
                 self._read[key] = trees, read_ensemble(trees, missing=missing, sparse=key[1])
         return self._read[key][1]
+
+    def reads_absent(self, trees: Any, sparse: bool | None) -> bool:
+        """Whether what is missing for these trees is just the cells that sparse rows leave out."""
+        marker = getattr(trees, "missing", None)
+        has_marker = marker is not None and not np.isnan(marker)
+        return bool(sparse) and library_of(trees) == "xgboost" and self.missing in (None, 0) and not has_marker
 
     def fitted_on(self, trees: Any, sparse: bool | None) -> Ensemble:
         """The trees with their rule for missing values. `sparse` is None where no step or sample tells."""
@@ -65,10 +72,6 @@ class Stated:
                 "--expect with scores from your own code."
             )
         return self.ensemble(trees, self.sparse if sparse is None else sparse)
-
-
-def _has_own_missing(trees: Any) -> bool:
-    return not np.isnan(getattr(trees, "missing", None) or np.nan)
 
 
 @dataclass(eq=False)
@@ -109,7 +112,7 @@ class Trace:
                     self.inputs.read_as_number(block.column)
                 else:
                     self.inputs.read_as_text(block.column, labels)
-        self.inputs.placed.append(Placed(ensemble, table))
+        self.inputs.placed.append(Placed(ensemble, table, self._routing(trees, ensemble.scorer.forest, table)))
         self.found |= dict.fromkeys(ensemble.found.splitlines())
         self.libraries |= ensemble.libraries
         self._kept[id(trees)] = trees
@@ -123,6 +126,17 @@ class Trace:
         forest = ensemble.scorer.forest
         ids = np.split(forest.leaf_id, forest.leaf_start[1:-1])
         return [Lookup.of(Leaves(placed, tree), column[:, None]) for tree, column in enumerate(ids)]
+
+    def _routing(self, trees: Any, forest: Forest, table: Table) -> Forest:
+        """Two libraries route a tiny value differently when it is stored in a sparse matrix."""
+        if (
+            table.sparse and not table.is_input and library_of(trees) == "lightgbm"
+        ):  # which takes it for zero only in dense rows
+            dense_cut = np.nextafter(-_LIGHTGBM_ZERO, -np.inf)
+            return replace(forest, cuts=np.where(forest.cuts == dense_cut, -_LIGHTGBM_ZERO, forest.cuts))
+        if not table.is_input and self.given.reads_absent(trees, table.sparse):  # present, though float32 makes it 0
+            return replace(forest, features=tuple(Feature(feature.column, (0.0, 0.0)) for feature in forest.features))
+        return forest
 
     def stand_in(self, part: Any, other: Any) -> None:
         """Have the judge run `other` in place of a part."""

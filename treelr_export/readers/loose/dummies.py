@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -108,8 +107,7 @@ def _label_dummies(column: int, places: dict[Any, int], trace: Trace) -> tuple[T
     blank = ["nan"] if "nan" in places else []
     encoder = _encoder([np.array([*labels, *(np.nan for _ in blank)], object)])
     table = trace.inputs.table([column], sparse=False, float32=False, for_trees=False)
-    as_objects = replace(table, run=lambda batch: table.run(batch).to_numpy(object))
-    return encode(encoder, as_objects, trace, noted=False), [places[text] for text in texts + blank]
+    return encode(encoder, table, trace, noted=False), [places[text] for text in texts + blank]
 
 
 def _is_number(text: str) -> bool:

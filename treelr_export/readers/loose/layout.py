@@ -39,18 +39,17 @@ class Offsets:
         """(n_trees + 1,): each tree's first column, then the width."""
         if self.stride is not None:
             return np.arange(forest.n_trees + 1) * self.stride
-        return (
-            forest.leaf_start
-            if self.by_rank
-            else offsets(np.maximum.reduceat(forest.leaf_id, forest.leaf_start[:-1]) + 1)
-        )
+        if self.by_rank:
+            return forest.leaf_start
+        return offsets(np.maximum.reduceat(forest.leaf_id, forest.leaf_start[:-1]) + 1)
 
     def columns(self, forest: Forest, tree: Ints, leaf_id: Ints) -> Ints:
         """The column of each leaf. It is -1 where Python would wrap round to the last."""
         if not self.by_rank:
             return self.starts(forest)[tree] + leaf_id + self.shift
         span = forest.leaf_id.max() + 1
-        return np.searchsorted(np.sort(forest.tree_of_leaf * span + forest.leaf_id), tree * span + leaf_id) + self.shift
+        ranks: Ints = np.searchsorted(np.sort(forest.tree_of_leaf * span + forest.leaf_id), tree * span + leaf_id)
+        return ranks + self.shift
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,8 @@ def spell(layout: Layout) -> str:
 
 
 def parse_layout(text: str) -> Layout:
-    pieces, position = [], 0
+    pieces: list[Piece] = []
+    position = 0
     while position < len(text.rstrip()) or not pieces:
         if (match := _PIECE.match(text, position)) is None:
             raise TreeLRError(

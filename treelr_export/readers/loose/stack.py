@@ -203,7 +203,7 @@ def _leaf_columns(stack: Stack, offsets: Offsets | None, table: Table, trace: Tr
 
 
 def _by_offsets(offsets: Offsets, ids: Table, placed: Placed) -> Table:
-    forest = placed.ensemble.scorer.forest
+    forest = placed.forest
     width = int(offsets.starts(forest)[-1])
     columns = offsets.columns(forest, forest.tree_of_leaf, forest.leaf_id)
     if not width or columns.min() < -1 or columns.max() >= width or len(np.unique(columns % width)) < len(columns):

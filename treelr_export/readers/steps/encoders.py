@@ -31,6 +31,7 @@ def encode(encoder: Any, table: Table, trace: Trace, *, noted: bool = True) -> T
     blocks, guards = [], [table.finite(allow_nan=True)]
     for column, coding in enumerate(_codings(encoder)):
         block, place = table.locate(column)
+        states: Labels | Leaves
         if isinstance(block, Number):
             states, label = _labels_of(block, coding, trace)
         else:
@@ -124,6 +125,8 @@ def _labels_of(column: Number, coding: Coding, trace: Trace) -> tuple[Labels, In
     keys = np.empty(n_labels)
     keys[order] = trace.inputs.keys(column, coding.labels[order])
     trace.arithmetic |= column.column not in trace.inputs.codes
+    if coding.labels.dtype == object and column.is_raw:
+        trace.inputs.objects.add(column.column)
     named, blank = _sorted_labels(keys)
     return Labels(column, keys[named]), np.concatenate([named, [n_labels, blank]])
 

@@ -106,7 +106,10 @@ def _centred(name: str, center: Array | None, scale: Array | None, table: Table)
         if center is not None:
             x -= center[j]
         if scale is not None and table.sparse:
-            x *= 1 / scale[j]  # on sparse rows scikit-learn multiplies, which rounds differently
+            # On sparse rows scikit-learn multiplies, which rounds differently. A cell that underflows stays stored.
+            least = np.sign(x) * np.finfo(x.dtype).smallest_subnormal
+            x *= 1 / scale[j]
+            x = np.where(x == 0, least, x)
         elif scale is not None:
             x /= scale[j]
         return x

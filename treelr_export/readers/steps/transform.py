@@ -37,6 +37,8 @@ def transform(step: Any, table: Table, trace: Trace, following: Any = None) -> T
     step = unwrap(step)
     if isinstance(step, Pipeline):
         return through(steps_of(step), table, trace)
+    if table.sparse is None and is_library_part(step) and hasattr(step, "feature_names_in_"):
+        table = replace(table, sparse=False)  # it was fitted on a data frame
     if isinstance(step, ColumnTransformer | FeatureUnion):
         return _side_by_side(step, table, trace)
     if isinstance(step, RandomTreesEmbedding):
