@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -22,6 +23,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.special import expit
+
+from treelr_export.training.estimators import TreeLRClassifier
 
 VOCABULARIES = (3, 8, 20, 50, 100, 500, 2000, 10_000, 30_000, 100_000)
 
@@ -41,9 +44,7 @@ def table(n_rows: int) -> pa.Table:
 
 def measure(n_rows: int, threads: int, command: bool) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of CPU, and the peak in GB."""
-    from treelr_export.cli.main import run
-
-    from treelr_export.training.estimators import TreeLRClassifier
+    run = import_module("treelr_export.cli.main").run
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "rows.parquet"

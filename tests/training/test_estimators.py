@@ -192,3 +192,9 @@ def test_a_bad_column_is_named(cells, message):
     X, y = clicks(100)
     with pytest.raises(TreeLRError, match=message):
         TreeLRClassifier().fit(X.assign(new=cells), y)
+
+
+def test_a_stray_word_among_numbers_is_named():
+    X, y = clicks(100)
+    with pytest.raises(TreeLRError, match=r"Column 'price' holds text \('n/a'\) in row 3"):
+        TreeLRClassifier().fit(X.assign(price=X["price"].astype(object).mask(X.index == 3, "n/a")), y)

@@ -112,3 +112,8 @@ def test_a_file_with_no_header_has_numbered_columns(tmp_path):
     np.testing.assert_array_equal(read_prepared(path, TableOptions("-1")).y, CLICK)
     with pytest.raises(TreeLRError, match="no header, so its columns are numbered from 0"):
         read_prepared(path, TableOptions("click"))
+
+
+def test_a_class_of_one_row_stays_with_the_training_rows():
+    prepared = prepare(with_columns(click=[*"abcde", *["f", "g"] * 297, "f"]), TableOptions("click"))
+    assert set(prepared.y[prepared.split()[0]]) == set(range(7))

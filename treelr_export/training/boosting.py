@@ -19,6 +19,7 @@ PATIENCE = 4  # looks without a gain before stopping
 SEARCH_ROUNDS = 400
 MAX_TREES = 1000  # for one margin, shared between the shapes that are kept
 SEARCH_TREES = 3000  # for one shape and all the classes together
+SEARCH_VISITS = 800_000_000  # rows times those trees
 MIN_RATE = 0.025  # lower rates add trees and gain nothing
 LARGE_ROWS = 60_000  # past this, longer steps save time and cost little
 N_BINS = 512
@@ -97,7 +98,7 @@ def bolder(best: Shape, problem: Problem) -> Shape | None:
 
 def _search_rounds(problem: Problem) -> int:
     """Each round is a tree for every class, so many classes get fewer; and fewer still on many rows."""
-    most = SEARCH_TREES if len(problem) <= LARGE_ROWS else 2 * SEARCH_ROUNDS
+    most = min(SEARCH_TREES, max(SEARCH_VISITS // len(problem), 2 * SEARCH_ROUNDS))
     return max(min(SEARCH_ROUNDS, most // problem.target.n_margins), 4 * STEP)
 
 

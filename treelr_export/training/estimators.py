@@ -9,14 +9,14 @@ from joblib import effective_n_jobs
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from treelr_export.errors import TreeLRError
-from treelr_export.files.names import listed
-from treelr_export.inputs import is_sparse, to_rows
+from treelr_export.inputs import to_rows
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.readers.source import Source
+from treelr_export.training.arguments import checked_frame, checked_weights, column_place
 from treelr_export.training.fitted import FORMAT_VERSION, Fitted
 from treelr_export.training.fitting import MAX_CLASSES, Examples, Settings, fit
 from treelr_export.training.frames import as_frame, time_order
@@ -24,8 +24,6 @@ from treelr_export.training.plan import Progress
 from treelr_export.training.problem import Task, TrainingError
 from treelr_export.training.search import HeadKind
 from treelr_export.training.source import to_source
-
-MAX_SPARSE_CELLS = 500_000_000
 
 
 class _TreeLR(BaseEstimator):  # type: ignore[misc]
@@ -74,7 +72,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         text = [column.name for column in self.model_.columns if column.is_text]
         named = hasattr(self, "feature_names_in_")
         if (frame := as_frame(X)) is None or not named:
-            frame = self._checked(X, reset=False)
+            frame = checked_frame(self, X, reset=False)
             frame.columns = list(self.feature_names_in_) if named else names
         elif not len(frame):
             raise TrainingError("The table has no rows. Pass at least one.")
@@ -100,24 +98,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
                 f"This {type(self).__name__} was saved in format {version!r}, but this treelr-export reads format "
                 f"{FORMAT_VERSION}. Upgrade treelr-export, or train the model again."
             )
-        vars(self).update(state)
-
-    def _checked(self, X: Any, *, reset: bool) -> Any:
-        """X as a pandas frame of its own, after scikit-learn's checks of its shape."""
-        if (frame := as_frame(X)) is not None:
-            if not all(frame.shape):
-                raise TrainingError(f"The table has shape {frame.shape}. Pass at least one row and one column.")
-            validate_data(self, frame, reset=reset, skip_check_array=True)
-            return frame.copy(deep=False)
-        if is_sparse(X) and np.prod(X.shape, dtype=float) > MAX_SPARSE_CELLS:
-            raise TrainingError(
-                f"The sparse matrix of shape {X.shape} has more than {MAX_SPARSE_CELLS:,} cells. Pass labels as "
-                "columns of text rather than one-hot."
-            )
-        if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
-            X = np.array(X, object)  # NumPy would turn the numbers into text
-        X = validate_data(self, X, reset=reset, dtype=None, accept_sparse=True, ensure_all_finite=False)
-        return pd.DataFrame(X.toarray() if is_sparse(X) else X, copy=False)
+        self.__dict__.update(state)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, progress: Progress | None = None) -> Self:
         """`progress` is called with a description of each step as it starts."""
@@ -138,11 +119,11 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
 
         Returns the test rows' scores under "trees + LR", "trees alone" and "LR alone".
         """
-        vars(self).pop("model_", None)
-        frame, name = self._checked(X, reset=True), getattr(y, "name", None)
+        self.__dict__.pop("model_", None)
+        frame, name = checked_frame(self, X, reset=True), getattr(y, "name", None)
         if y is None:
             raise TrainingError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        weights = _weights(sample_weight, len(frame))
+        weights = checked_weights(sample_weight, len(frame))
         if len(frame) == 1:
             raise TrainingError("Training needs at least two rows, but got 1 sample.")
         y = column_or_1d(y, warn=True)
@@ -153,9 +134,9 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         named = hasattr(self, "feature_names_in_")
         names = list(self.feature_names_in_) if named else [f"x{place}" for place in range(frame.shape[1])]
         wanted = [self.ids] if isinstance(self.ids, str | int) else [] if self.ids is None else self.ids
-        ids, order, unused = {_place("ids", column, names) for column in wanted}, None, None
+        ids, order, unused = {column_place("ids", column, names) for column in wanted}, None, None
         if self.time is not None:
-            time = _place("time", self.time, names)
+            time = column_place("time", self.time, names)
             order = time_order(frame.iloc[:, time], names[time])
             if named:
                 del names[time]
@@ -264,7 +245,7 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
                 "Call fit to add a class."
             )
         head = self._online_head()
-        head.learn(rows, indices, None if sample_weight is None else _weights(sample_weight, len(y)))
+        head.learn(rows, indices, None if sample_weight is None else checked_weights(sample_weight, len(y)))
         self.online_ = head.state
         return self
 
@@ -309,22 +290,3 @@ class TreeLRRegressor(RegressorMixin, _TreeLR):  # type: ignore[misc]
     def predict(self, X: Any) -> Floats:
         rows = self.to_rows(X)
         return self.model_.scores(rows)[:, 0]
-
-
-def _place(option: str, column: Any, names: list[str]) -> int:
-    if isinstance(column, int | np.integer) and not isinstance(column, bool) and -len(names) <= column < len(names):
-        return int(column) % len(names)
-    if isinstance(column, str) and column in names:
-        return names.index(column)
-    raise TrainingError(f"{option} names the column {column!r}, but X has only {listed(names)}.")
-
-
-def _weights(sample_weight: Any, n_rows: int) -> Floats:
-    if sample_weight is None:
-        return np.ones(n_rows)
-    weights: Floats = check_array(sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
-    if weights.shape != (n_rows,):
-        raise TrainingError(f"sample_weight has shape {weights.shape}, but there are {n_rows:,} rows. Give one a row.")
-    if weights.min() < 0 or not weights.any():
-        raise TrainingError("Sample weights must not be negative, and not all zero. Fix sample_weight.")
-    return weights

@@ -84,7 +84,7 @@ class Member(_Stored):
     def leaf_places(self, features: Array) -> Ints:
         """(n_rows, n_trees): the same leaves, numbered through all the trees."""
         starts, places = self._leaf_index
-        return places[starts + self.leaf_ids(features)]
+        return np.take(places, starts + self.leaf_ids(features))
 
     def own_scores(self, features: Array) -> Floats:
         return np.asarray(self.ensemble.predict(self._native(features)), np.float64)

@@ -29,7 +29,7 @@ def as_frame(X: Any) -> Any | None:
 
 
 def holds_text(cells: Any) -> bool:
-    """Whether a pandas column holds labels: categories, or at least one string."""
+    """Whether a pandas column holds labels: categories, or strings that are not strays among fractions."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return True
     if cells.dtype.kind in "mM":
@@ -37,7 +37,9 @@ def holds_text(cells: Any) -> bool:
             f"Column {str(cells.name)!r} holds dates or times. Name it as time=, drop it, or turn it into numbers "
             "such as the hour and the weekday."
         )
-    return cells.dtype.kind not in "fiubc" and any(isinstance(cell, str) for cell in cells)
+    if cells.dtype.kind in "fiubc" or not any(isinstance(cell, str) for cell in cells):
+        return False
+    return cells.dtype != object or not any(isinstance(cell, float) and cell % 1 > 0 for cell in cells)
 
 
 def learn_columns(

@@ -101,16 +101,19 @@ class Prepared:
             order = time_order(self.X[self.time], self.time)
             train, test = (order[part] for part in divide(self.y, share, None))
         if self.classes is not None and len(lost := np.setdiff1d(self.y[test], self.y[train])):
-            raise TrainingError(
-                f"Class {self.classes.tolist()[lost[0]]!r} of the target {self.target!r} is only in the "
-                f"{'latest ' * bool(self.time)}rows that are held out for testing. Add rows of it, or remove them."
-            )
+            if self.time is not None:
+                raise TrainingError(
+                    f"Class {self.classes.tolist()[lost[0]]!r} of the target {self.target!r} is only in the latest "
+                    "rows, which are held out for testing. Add earlier rows of it, or leave out --time."
+                )
+            lonely = np.isin(self.y[test], lost)
+            return np.union1d(train, test[lonely]), test[~lonely]
         return train, test
 
     def estimator(self, **parameters: Any) -> Any:
         """An unfitted estimator for this table."""
         family = TreeLRRegressor if self.classes is None else TreeLRClassifier
-        return family(**{"ids": list(self.ids) or None, "time": self.time} | parameters)
+        return family(ids=list(self.ids) or None, time=self.time).set_params(**parameters)
 
 
 def read_prepared(

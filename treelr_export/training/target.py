@@ -42,6 +42,7 @@ def read_target(cells: Any, name: str, *, kind: Kind | None = None, positive: st
             if positive is not None:
                 raise TrainingError("--positive names a class, but a regression has none. Leave one option out.")
             return Outcome("regression", np.array(values, np.float64)[codes], None)
+    labels: list[Any]
     if is_number:
         labels = [int(value) if is_whole and isinstance(value, float) else value for value in values]
     else:
@@ -75,7 +76,7 @@ def class_indices(cells: Array, classes: Array | Sequence[Any]) -> Ints:
                 f"The target holds {str(cell)[:60]!r}, but the model's classes are {listed(list(map(str, known)))}. "
                 "Fix or remove those rows."
             )
-    return np.array([place or 0 for place in places], np.int64)[codes]
+    return np.take(np.array([place or 0 for place in places], np.int64), codes)
 
 
 def _loosely(label: Any) -> str:
