@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -26,8 +25,6 @@ def build_app() -> App:
         default_parameter=Parameter(negative_iterable=(), negative_none=()),
     )
     for place, name in enumerate(("export", *COMMANDS)):
-        if not find_spec(f".{name}", __package__):
-            continue
         command = getattr(import_module(f".{name}", __package__), name)
         if name == "export":
             app.default(command)

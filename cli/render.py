@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, Protocol
 
 from cyclopts import Parameter
@@ -47,7 +48,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, n_le
 
 @contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal's standard error. Yields `update(description=None, *, advance, completed, total)`."""
+    """A bar on a terminal's standard error. Yields `update(description=None, *, advance, completed, total)`.
+
+    Whatever is printed meanwhile is dropped: LightGBM prints its warnings, which would spoil a JSON report.
+    """
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        redirect_stdout(nowhere),
+        _bar(description, total) as update,
+    ):
+        yield update
+
+
+@contextmanager
+def _bar(description: str, total: float | None) -> Iterator[Callable[..., None]]:
     if not sys.stderr.isatty():
         yield lambda *_, **__: None
         return

@@ -113,7 +113,10 @@ def export_model(
             proto.metadata_props.add(key=golden_rows.KEY, value=golden_set.text)
         proto = onnx.load_from_string(proto.SerializeToString())  # what is checked is what a file would hold
         extra = [golden_set.matrix] if golden_set else []
-        parity = check_parity(source, every_engine(proto), edges, given=given, extra=extra, progress=report)
+        engines = every_engine(proto)
+        parity = check_parity(source, engines, edges, given=given, extra=extra, progress=report)
+        if golden_set:
+            golden_set.check(engines)
         n_nodes = source.scorer.forest.n_nodes, scorer.forest.n_nodes
         return Export(proto, source.found, source.missing, parity, n_nodes, widened)
 
@@ -200,7 +203,7 @@ def verify(
 
 
 def _check_interface(signature: Signature, scorer: Scorer) -> None:
-    model_and_file = {
+    model_and_file: dict[str, tuple[list[Any], list[Any]]] = {
         "columns": ([column.name for column in scorer.columns], list(signature.names)),
         "text columns": (sorted(c.name for c in scorer.columns if c.is_text), sorted(signature.text)),
         "classes": (list(scorer.classes or ()), list(signature.classes or ())),

@@ -10,7 +10,7 @@ precision), missing against zero, and a column's most exotic label against an un
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Floats, Ints, offsets, round_down
-from treelr_export.model.columns import UNSEEN, Column, decode, positions
+from treelr_export.model.columns import UNSEEN, Column, Rows, decode, positions
 from treelr_export.model.scorer import LabelTerm
-from treelr_export.parity.edge_rows import EdgeRows, block_rows
+from treelr_export.parity.comparison import Engine, RoundingError
+from treelr_export.parity.edge_rows import EdgeRows, as_rows, block_rows
 from treelr_export.parity.grid import PLAIN, terms_by_column
 from treelr_export.parity.targets import CUT_SIDE, pack
 
@@ -34,7 +35,20 @@ MAX_MISSING_PAIRS = 8
 @dataclass(frozen=True, eq=False)
 class Golden:
     matrix: Floats
+    rows: Rows
     text: str
+
+    def check(self, engines: Mapping[str, Engine]) -> None:
+        """As a service will. Parity does not imply it, since these scores are the evaluator's, not the library's."""
+        entries = read_golden(self.text)
+        for name, engine in engines.items():
+            outputs = engine(self.rows)
+            for entry, scores in zip(entries, outputs.get("probabilities", outputs.get("prediction", ())), strict=True):
+                if not abs(float(scores[entry["output"]]) - entry["score"]) <= entry["tolerance"]:
+                    raise RoundingError(
+                        f"Parity failed: {name} gives {scores[entry['output']]:.8g} for a golden row that should score "
+                        f"{entry['score']}:\n  {entry['cells']}"
+                    )
 
 
 @dataclass(frozen=True)
@@ -63,7 +77,8 @@ def make_golden(edges: EdgeRows) -> Golden:
             expected = {"score": float(f"{score[index]:.8g}"), "tolerance": float(f"{tolerance[index]:.2g}")}
             entries.append({"set": changed, "output": int(output[index]), **expected})
             before = cells
-    return Golden(matrix, json.dumps({"version": VERSION, "rows": entries}, separators=(",", ":"), allow_nan=False))
+    text = json.dumps({"version": VERSION, "rows": entries}, separators=(",", ":"), allow_nan=False)
+    return Golden(matrix, as_rows(edges.scorer, matrix[np.isfinite(score)], edges.dtype), text)
 
 
 def read_golden(text: str) -> list[dict[str, Any]]:

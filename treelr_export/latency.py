@@ -30,7 +30,7 @@ from treelr_export.wording import duration, table
 BATCHES = (1, 16, 128, 1024)
 STOCK, PLUGIN, PREDICTOR, PYTHON = "stock", "plugin", "Predictor", "Python"
 POOL_ROWS = 8192  # too many for a branch predictor to learn
-MAX_BATCH_CELLS = 200_000_000
+MAX_BATCH_CELLS = 70_000_000
 MAX_THREADS = 1024
 MIN_CALLS = 5
 

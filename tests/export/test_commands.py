@@ -132,6 +132,16 @@ def test_interruptions_are_quiet(error, status, monkeypatch, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_a_library_that_prints_warnings_does_not_spoil_the_json(capsys):
+    lightgbm = pytest.importorskip("lightgbm")
+    noisy = lightgbm.LGBMClassifier(n_estimators=3, feature_fraction=0.9, n_jobs=1, verbose=0).fit(X, Y)
+    Path("noisy.pkl").write_bytes(pickle.dumps(noisy))
+    assert "[Warning]" in capsys.readouterr().out
+    assert run(["noisy.pkl", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["parity"]["passed"] and err == ""
+
+
 def test_help_loads_no_heavy_library():
     script = (
         "import sys; from treelr_export.cli.main import run; run(['--help']); "

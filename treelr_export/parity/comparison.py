@@ -111,7 +111,7 @@ class Comparison:
             library = expected[doubtful].astype(batch.verdict.scores.dtype)
             bound[doubtful] = self.bounds.around(expected[doubtful], self.bounds.library_noise(library, exact))
             excess = np.nan_to_num(error / bound, nan=np.inf)
-            if (wrong := (excess > 1).any(axis=1)).any():
+            if (wrong := excess.max(axis=1) > 1).any():
                 row, output = map(int, np.unravel_index(excess.argmax(), excess.shape))
                 judge = "Python" if batch.verdict.scored[row] else "the plain evaluator (Python raises on this row)"
                 classes = self.scorer.classes

@@ -6,6 +6,7 @@ A set is stored as the sorted keys `node * span + position` at which it opens an
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -68,13 +69,15 @@ def _sets(forest: Forest, grid: Grid, parent: Ints, column: Ints, span: int) -> 
     for level in forest.levels:
         children = np.concatenate([level + 1, forest.right[level]])
         generation[children] = np.where(previous[children] < 0, 0, generation[previous[children]] + 1)
-    found = [np.zeros(0, np.int64)]
-    for nodes in np.split(np.argsort(generation, kind="stable"), np.cumsum(np.bincount(generation + 1)))[1:-1]:
+    found: list[Ints] = [np.zeros(0, np.int64)]
+    order = np.argsort(generation, kind="stable")
+    for begin, end in pairwise(np.cumsum(np.bincount(generation + 1))):
+        nodes = order[begin:end]
         if len(found) == 1:
             owners = np.repeat(nodes, 2)
-            inherited = grid.start[(column[nodes, None] + [0, 1]).ravel()]
+            inherited = grid.start[(column[nodes, None] + np.arange(2)).ravel()]
         else:
-            first, stop = np.searchsorted(found[-1], (previous[nodes] + [[0], [1]]) * span)
+            first, stop = np.searchsorted(found[-1], (previous[nodes] + np.arange(2)[:, None]) * span)
             owners, inherited = np.repeat(nodes, stop - first), found[-1][ranges(first, stop - first)] % span
         found.append(_narrow(forest, grid, nodes, parent[nodes], column[nodes], owners * span + inherited, span))
     return np.sort(np.concatenate(found))
