@@ -15,6 +15,7 @@ from treelr_export.model.columns import UNSEEN, Rows, positions
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine
 from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer, Term
 from treelr_export.training.online.learners import BOPR
+from treelr_export.training.online.loop import leaf_sums
 
 MAX_LEAF_VALUES = 20_000_000  # the state holds 192 bytes for each
 
@@ -124,8 +125,8 @@ class Reading:
 
     def margins(self, block: slice, reached: Ints) -> Floats:
         forest, total = self._scorer.forest, self._rest[block].copy()
-        for first in np.unique(forest.first_output):
+        for first in sorted(set(forest.first_output.tolist())):
             own = reached if forest.width == total.shape[1] else reached.compress(forest.first_output == first, axis=1)
             for margin, values in enumerate(self._values, first):
-                total[:, margin] += values.take(own).sum(axis=1)
+                total[:, margin] += leaf_sums(values, own)
         return total

@@ -29,8 +29,9 @@ from treelr_export.training.online.learners import (
 from treelr_export.training.online.state import INTERCEPT, LearnerState
 
 # Whatever is not done row by row is done at fixed row counts, so the result does not depend on how rows are batched.
-_BLOCK_ROWS = 2048
-_STRETCH_ROWS = 8 * _BLOCK_ROWS  # labels are looked up for this many rows at once, and forgotten only in between
+_BLOCK_ROWS = 1024
+_EVIDENCE_ROWS = 4 * _BLOCK_ROWS
+_STRETCH_ROWS = 16 * _BLOCK_ROWS  # labels are looked up for this many rows at once, and forgotten only in between
 _FAR_MARGIN = 1e4
 
 _finders: WeakKeyDictionary[Forest, Callable[[Array], Ints]] = WeakKeyDictionary()
@@ -83,7 +84,7 @@ class OnlineHead:
         is_id = (np.arange(len(margin)) >= len(of_trees) + scorer.n_margins)[self._order]
         self.candidates = candidate_rates(state.learner, state.rate, len(of_trees) // scorer.n_margins)
         rates = self.candidates.T[is_id.astype(int)]
-        self._rates = np.ascontiguousarray(rates / (1 + rates.sum(axis=0)) if self._probit else rates, np.float32)
+        self._rates = loop.aligned(rates / (1 + rates.sum(axis=0)) if self._probit else rates)
 
     def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, old: Scorer | None = None) -> Scored:
         """Score each row, then learn from it. `y` holds indices into the classes; `old` is an earlier `scorer()`."""
@@ -100,6 +101,7 @@ class OnlineHead:
             ids = self._ids(rows[stretch])
             cells = [state.cells_of(own, ids[own.column]) for own in state.vocabularies]
             of_cells = state.coordinates(np.column_stack([np.full(len(y[stretch]), INTERCEPT), *cells]))
+            state.weights, state.history, state.held_weights = map(loop.aligned, state.tables)
             base, earlier = Reading(scorer, rows[stretch], ids), old and Reading(old, rows[stretch], ids)
             for block in _slices(len(of_cells), self._start_block):
                 reached = self._leaves(base.matrix(block))
@@ -173,7 +175,7 @@ class OnlineHead:
         """Do what falls due before the next row, and say how many rows may pass before more does."""
         state = self.state
         at_checkpoint = state.n_rows >= state.next_checkpoint
-        if at_checkpoint or state.n_rows % _BLOCK_ROWS == 0:
+        if at_checkpoint or state.n_rows % _EVIDENCE_ROWS == 0:
             state.evidence, state.pending = self._evidence(), []
             state.shares = self.shares()
         if at_checkpoint:

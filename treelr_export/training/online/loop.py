@@ -19,13 +19,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from treelr_export.kernel.builder import F32, F64, I64, PTR, Builder, Value, vector
 from treelr_export.kernel.jit import compile_module
-from treelr_export.model.arrays import Array
+from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.training.online.learners import BOPR, LEAST_STEP, N_LANES
 
 _LANES, _SIZE = vector(F32, N_LANES), 4 * N_LANES
@@ -49,23 +50,62 @@ class Work:
     held: Array  # the same, from `held_weights`
 
 
+def aligned(table: Array) -> Array:
+    """The table as float32, with each vector in one cache line. It is copied unless it is so already."""
+    if (
+        table.dtype == np.float32
+        and table.flags.c_contiguous
+        and table.flags.writeable
+        and not table.ctypes.data % _SIZE
+    ):
+        return table
+    room = np.empty(table.size + N_LANES, np.float32)
+    copy = room[-room.ctypes.data % _SIZE // 4 :][: table.size].reshape(table.shape)
+    copy[:] = table
+    return copy
+
+
 def run(learner: str, work: Work, *, n_rows_before: int) -> None:
     n_rows, n_margins = work.offsets.shape
     arrays = [getattr(work, field.name) for field in fields(Work)]
     assert all(array.flags.c_contiguous for array in arrays)
     assert [array.dtype for array in arrays] == [np.int64] * 2 + [np.float32] * (len(arrays) - 2)
-    function, _ = _compiled(learner, n_margins > 1)
+    function, _ = _compiled(_emit_learning, 3, len(arrays), learner, n_margins > 1)
     function(n_rows, n_margins, n_rows_before, *(array.ctypes.data for array in arrays))
 
 
+def leaf_sums(values: Floats, reached: Ints) -> Floats:
+    """`values[reached].sum(axis=1)`, without the array in between."""
+    values, reached = np.ascontiguousarray(values, np.float64), np.ascontiguousarray(reached, np.int64)
+    sums = np.empty(len(reached))
+    _compiled(_emit_leaf_sums, 2, 3)[0](*reached.shape, values.ctypes.data, reached.ctypes.data, sums.ctypes.data)
+    return sums
+
+
 @cache
-def _compiled(learner: str, softmax: bool) -> tuple[Callable[..., None], object]:
-    """The loop, and the object that keeps its code loaded."""
-    module, n_arrays = ir.Module(), len(fields(Work))
-    _Emitter(Builder(module, "learn", [I64] * 3 + [PTR] * n_arrays, public=True), learner, softmax).emit()
+def _compiled(emit: Callable[..., None], n_counts: int, n_arrays: int, *options: object) -> tuple[Any, object]:
+    """A function of some counts and then some arrays, and the object that keeps its code loaded."""
+    b = Builder(module := ir.Module(), "run", [I64] * n_counts + [PTR] * n_arrays, public=True)
+    emit(b, *options)
+    b.ret()
     address_of = compile_module(module)
-    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * n_arrays)
-    return prototype(address_of("learn")), address_of
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * n_counts, *[ctypes.c_void_p] * n_arrays)
+    return prototype(address_of("run")), address_of
+
+
+def _emit_leaf_sums(b: Builder) -> None:
+    n_rows, n_trees, values, reached, sums = b.args
+    with b.loop(0, n_rows) as row:
+        total = b.variable(0, F64)
+        with b.loop(row * n_trees, (row + 1) * n_trees) as place:
+            total.value += values.get(np.float64, reached.get(np.int64, place))
+        sums.put(np.float64, row, total.value)
+
+
+def _emit_learning(b: Builder, learner: str, softmax: bool) -> None:
+    emitter = _Emitter(b, learner, softmax)
+    with b.loop(0, emitter.n_rows) as row:
+        (emitter.bopr if learner == BOPR else emitter.descend)(row)
 
 
 def _lanes(array: Value, index: Value) -> Value:
@@ -84,14 +124,6 @@ class _Emitter:
         self.held_weights, self.live, self.held = b.args[11:]
         self.n_slots = self.slot_start.get(np.int64, self.n_margins)
 
-    def emit(self) -> None:
-        with self.b.loop(0, self.n_rows) as row:
-            if self.learner == BOPR:
-                self._bopr(row)
-            else:
-                self._descend(row)
-        self.b.ret()
-
     def _slots(self, margin: Value) -> tuple[Value, Value]:
         return self.slot_start.get(np.int64, margin), self.slot_start.get(np.int64, margin + 1)
 
@@ -106,7 +138,7 @@ class _Emitter:
                 total.value += _lanes(table, coordinate)
         return [total.value for total in totals]
 
-    def _descend(self, row: Value) -> None:
+    def descend(self, row: Value) -> None:
         b, first = self.b, row * self.n_margins
         with b.loop(0, self.n_margins) as margin:
             sums = self._sums(row, margin, [self.weights, self.held_weights])
@@ -147,7 +179,7 @@ class _Emitter:
         root = self.b.math("sqrt", history)
         return rate / (1 + root if self.learner == "per-coordinate" else root)
 
-    def _bopr(self, row: Value) -> None:
+    def bopr(self, row: Value) -> None:
         """Graepel et al. 2010, scaled so that the noise and the priors have a total variance of 1."""
         b = self.b
         mean, held_mean, lost = self._sums(row, b.value(0), [self.weights, self.held_weights, self.history])

@@ -73,6 +73,10 @@ class LearnerState:
             n_cells,
         )
 
+    @property
+    def tables(self) -> tuple[Array, Array, Array]:
+        return self.weights, self.history, self.held_weights
+
     def check(self) -> None:
         """Refuse a state that would send the compiled loop outside its tables."""
         check_version(vars(self).get("version"))
@@ -81,13 +85,12 @@ class LearnerState:
 
     def _is_whole(self) -> bool:
         shape = (self.n_leaf_values + len(self.last_seen) * self.n_margins, N_LANES)
-        tables = (self.weights, self.history, self.held_weights)
         cells = [INTERCEPT, *self.free_cells]
         for vocabulary in self.vocabularies:
             cells += [vocabulary.missing, vocabulary.other, *vocabulary.cells.values()]
         return (
             self.learner in LEARNERS
-            and all(table.shape == shape and table.dtype == np.float32 and table.flags.c_contiguous for table in tables)
+            and all(table.shape == shape for table in self.tables)
             and min(cells) >= 0
             and max(cells) < self.n_cells <= len(self.last_seen)
         )
@@ -122,7 +125,7 @@ class LearnerState:
             stale = np.argsort(self.last_seen[cells])[: len(cells) - n_kept]
             for place in stale.tolist():
                 self.free_cells.append(vocabulary.cells.pop(labels[place]))
-            for table in (self.weights, self.history, self.held_weights):
+            for table in self.tables:
                 table[self.coordinates(cells[stale])] = 0
 
     def _new_cell(self) -> int:
@@ -132,8 +135,7 @@ class LearnerState:
             more = max(self.n_cells // 2, 256)
             self.last_seen = np.pad(self.last_seen, (0, more))
             self.weights, self.history, self.held_weights = (
-                np.pad(table, ((0, more * self.n_margins), (0, 0)))
-                for table in (self.weights, self.history, self.held_weights)
+                np.pad(table, ((0, more * self.n_margins), (0, 0))) for table in self.tables
             )
         self.n_cells += 1
         return self.n_cells - 1
