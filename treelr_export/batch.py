@@ -71,7 +71,7 @@ def score_file(
 def score_columns(predictor: Predictor, rows: Rows, *, beside: Collection[str] = ()) -> dict[str, Any]:
     """Every output as flat Arrow columns. One whose name is taken by a column `beside` them gains `predicted_`."""
     outputs, classes = predictor.run(rows), predictor.signature.classes
-    columns = {}
+    columns: dict[str, Any] = {}
     if classes is not None:
         columns |= {f"probability_{c}": scores for c, scores in zip(classes, outputs["probabilities"].T, strict=True)}
         columns["label"] = outputs["label"].astype(bool) if isinstance(classes[0], bool) else outputs["label"]

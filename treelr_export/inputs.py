@@ -106,9 +106,9 @@ def _from_pandas(series: Any) -> Array:
         return np.asarray(series)
     if series.dtype.name == "category":
         labels, codes = _from_pandas(series.cat.categories), series.cat.codes.to_numpy()
-        if codes.min(initial=0) >= 0:
-            return labels[codes]
-        return np.append(labels if labels.dtype.kind == "f" else labels.astype(object), np.float32("nan"))[codes]
+        if codes.min(initial=0) < 0:  # the code of a missing cell is -1, the last label
+            labels = np.append(labels if labels.dtype.kind == "f" else labels.astype(object), np.float32("nan"))
+        return np.asarray(labels[codes])
     if series.dtype.kind == "f":
         floats = getattr(series.dtype, "numpy_dtype", np.float64)
         return np.asarray(series.to_numpy(dtype=floats, na_value=np.nan))
@@ -119,7 +119,7 @@ def _masked(series: Any) -> Array:
     """Integers with gaps, kept as integers: as floats, long IDs would lose digits."""
     missing = np.asarray(series.isna())
     dtype = getattr(series.dtype, "numpy_dtype", object)
-    return np.ma.masked_array(series.to_numpy(dtype=dtype, na_value=series.dtype.kind != "b" and 0), missing)
+    return np.ma.masked_array(series.to_numpy(dtype=dtype, na_value=False if series.dtype.kind == "b" else 0), missing)
 
 
 def _from_arrow(column: Any) -> Array:
@@ -180,7 +180,7 @@ def _is_missing(cell: Any) -> bool:
 def _numbers(cells: Array, name: str, first_row: int) -> Array:
     """Integers past 2**53 are rounded, as every training library rounds them. Labels that long are text columns."""
     if cells.dtype.kind in _NUMERIC_KINDS:
-        return cells.astype(np.float64).filled(np.nan) if isinstance(cells, np.ma.MaskedArray) else cells
+        return np.where(cells.mask, np.nan, cells.data) if isinstance(cells, np.ma.MaskedArray) else cells
     numbers = np.empty(len(cells))
     for row, cell in enumerate(cells):
         try:
@@ -221,7 +221,7 @@ def _label(cell: Any, name: str, row: int) -> str:
         )
     if not float(cell).is_integer():
         return "" if cell != cell else str(cell)
-    if abs(cell) >= _EXACT_INTEGERS.get(getattr(cell, "itemsize", 8), 2.0**53):
+    if abs(float(cell)) >= _EXACT_INTEGERS.get(getattr(cell, "itemsize", 8), 2.0**53):
         raise TreeLRError(
             f"Column {name!r} holds the float {cell} in row {row}, which is too large to be an exact ID: its last "
             "digits are already lost. Read the column as text or as integers (in pandas, dtype='Int64')."

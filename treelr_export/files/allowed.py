@@ -19,8 +19,14 @@ def _names(table: str) -> frozenset[str]:
     return frozenset(f"{module}.{name}" for module, *names in lines for name in names)
 
 
+_LOSSES = _names("""
+sklearn._loss._loss CyAbsoluteError CyExponentialLoss CyHalfBinomialLoss CyHalfGammaLoss CyHalfPoissonLoss
+sklearn._loss._loss CyHalfSquaredError CyHalfTweedieLoss CyHalfTweedieLossIdentity CyHuberLoss CyPinballLoss
+sklearn._loss._loss CyHalfMultinomialLoss
+""")
+
 # Made empty and then filled with the saved state. No constructor runs.
-CLASSES = _names("""
+CLASSES = _LOSSES | _names("""
 catboost.core CatBoost CatBoostClassifier CatBoostRanker CatBoostRegressor
 lightgbm.basic Booster
 lightgbm.sklearn LGBMClassifier LGBMModel LGBMRanker LGBMRegressor
@@ -30,7 +36,6 @@ xgboost.sklearn XGBClassifier XGBModel XGBRanker XGBRegressor XGBRFClassifier XG
 sklearn._loss.link HalfLogitLink IdentityLink Interval LogitLink LogLink MultinomialLogit
 sklearn._loss.loss AbsoluteError ExponentialLoss HalfBinomialLoss HalfGammaLoss HalfMultinomialLoss HalfPoissonLoss
 sklearn._loss.loss HalfSquaredError HalfTweedieLoss HalfTweedieLossIdentity HuberLoss PinballLoss
-sklearn._loss._loss CyHalfMultinomialLoss
 sklearn.calibration CalibratedClassifierCV _CalibratedClassifier _SigmoidCalibration _TemperatureScaling
 sklearn.compose._column_transformer ColumnTransformer _RemainderColsList make_column_selector
 sklearn.compose._target TransformedTargetRegressor
@@ -120,9 +125,11 @@ numpy.random._pickle __bit_generator_ctor
 numpy.random.bit_generator __pyx_unpickle_SeedSequence
 pandas._libs.arrays __pyx_unpickle_NDArrayBacked
 pandas.core.indexes.base _new_Index
-sklearn._loss._loss __pyx_unpickle_CyHalfMultinomialLoss
-""")
-REBUILDERS = REBUILDERS_OF_CLASSES | _names("""
+""") | {name.replace(".Cy", ".__pyx_unpickle_Cy") for name in _LOSSES}
+REBUILDERS = (
+    REBUILDERS_OF_CLASSES
+    | _LOSSES
+    | _names("""
 builtins bytearray bytes complex range slice
 collections Counter defaultdict deque
 datetime date datetime time timedelta timezone
@@ -136,12 +143,11 @@ pandas StringDtype
 pandas._libs.internals _unpickle_block
 pandas.core.internals.managers BlockManager
 pyarrow.lib _restore_array py_buffer type_for_alias
-sklearn._loss._loss CyAbsoluteError CyExponentialLoss CyHalfBinomialLoss CyHalfGammaLoss CyHalfPoissonLoss
-sklearn._loss._loss CyHalfSquaredError CyHalfTweedieLoss CyHalfTweedieLossIdentity CyHuberLoss CyPinballLoss
 sklearn.linear_model._sgd_fast EpsilonInsensitive Hinge Huber Log ModifiedHuber SquaredEpsilonInsensitive
 sklearn.linear_model._sgd_fast SquaredHinge SquaredLoss
 sklearn.tree._tree Tree
 """)
+)
 
 # Stored as they are. Each is a constant, or computes a value from its arguments and does nothing else.
 VALUES = _names("""

@@ -86,9 +86,9 @@ def to_numbers(cells: Cells, place: Place, decimals: Decimals, kind: Any = None)
     """Correctly rounded float64, or the integer type `kind`. Null where a cell is missing."""
     kind = kind or pa.float64()
     if decimals.mark == "." or (decimals.mark is None and not decimals.doubt_points):
-        for prepare in (lambda same: same, present):
+        for tidied in (False, True):
             try:
-                plain = prepare(cells)
+                plain = present(cells) if tidied else cells
                 plain.slice(0, 64).cast(kind)  # a failing cast is slow, so try a few cells first
                 numbers = plain.cast(kind)
                 return pc.if_else(nan, None, numbers) if anywhere(nan := pc.is_nan(numbers)) else numbers

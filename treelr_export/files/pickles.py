@@ -44,7 +44,7 @@ class _Unpickler(pickle._Unpickler):
     def load_build(self) -> None:
         if type(self.stack[-2]).__module__ == "lightgbm.basic" and not inert_name(self.stack[-2]):
             check_lightgbm(self.stack[-1].get("_handle", self.stack[-1].get("handle")) or "")
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        super().load_build()  # type: ignore[misc]  # the stubs list no instructions
         if type(self.stack[-1]) is joblib.numpy_pickle.NumpyArrayWrapper:
             self.stack[-1] = self._joblib_array(self.stack[-1])
 
