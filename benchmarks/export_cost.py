@@ -50,7 +50,7 @@ def _boosted(n_rounds: int, depth: int, n_columns: int, n_classes: int, n_rows: 
 def _forest(scale: float) -> Any:
     from sklearn.ensemble import RandomForestClassifier
 
-    return _with_head(RandomForestClassifier(100, max_features=2, random_state=0), *_data(int(48_000 * scale), 28))
+    return _with_head(RandomForestClassifier(100, max_features=2, random_state=0), *_data(int(55_000 * scale), 28))
 
 
 def _labels(scale: float) -> Any:

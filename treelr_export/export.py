@@ -18,14 +18,15 @@ from treelr_export.graph.signature import Signature, load_model
 from treelr_export.inspection import Interface
 from treelr_export.kernel.leaves import leaf_finder
 from treelr_export.latency import Benchmark, glance
-from treelr_export.model.arrays import Dtype
+from treelr_export.model.arrays import Dtype, round_down
 from treelr_export.model.prune import prune
-from treelr_export.model.scorer import Scorer
+from treelr_export.model.scorer import LabelTerm, Scorer
 from treelr_export.model_hash import model_hash
 from treelr_export.parity.check import Progress, check_parity
 from treelr_export.parity.comparison import RoundingError
 from treelr_export.parity.edge_rows import EdgeRows
 from treelr_export.parity.report import Parity
+from treelr_export.readers.ensembles.cuts import lost_labels
 from treelr_export.readers.source import Source
 from treelr_export.wording import labelled, listing, size
 
@@ -100,6 +101,8 @@ def export_model(
     report = progress or _silent
     report("Reading the model")
     source, given = Given(model, X, expect, layout, missing, trust, header).read()
+    if dtype == "float32" and source.scorer.dtype != dtype:
+        _check_labels_fit_float32(source.scorer)
     scorer = source.scorer if leaves else prune(source.scorer)
     edges = _edge_rows(source.scorer, dtype or scorer.dtype)
     golden_set = golden_rows.make_golden(edges) if golden else None
@@ -200,6 +203,17 @@ def verify(
     if not same_model:  # the rows come from this model, so they could miss a split that only the other has
         raise ParityError(f"{other}, though they agree on the rows that were tried. Export this model again.")
     return parity
+
+
+def _check_labels_fit_float32(scorer: Scorer) -> None:
+    """A rounded number is still near its value, but a rounded label is another label."""
+    terms = [term for term in scorer.terms if isinstance(term, LabelTerm)]
+    in_terms = [term.column for term in terms if (round_down(term.labels, "float32") != term.labels).any()]
+    if lost := [*lost_labels(scorer.forest), *in_terms]:
+        raise TreeLRError(
+            f"Column {scorer.columns[lost[0]].name!r} has category labels that float32 cannot hold. "
+            "Leave out --dtype float32."
+        )
 
 
 def _check_interface(signature: Signature, scorer: Scorer) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.export.forests import Misread, random_scorer
@@ -143,6 +144,25 @@ def test_a_steep_calibration_curve_exports():
     xs, ys = np.column_stack([steps, steps + 0.002]).ravel(), np.tile([0.1, 0.9], 400)
     result = export_model(Misread(replace(SCORER, link=(Interpolate((xs,), (ys,)), "complement"))))
     assert result.parity.worst_error < 1e-5
+
+
+def test_a_library_whose_own_rounding_passes_the_bound_fails_with_the_reason():
+    ramp = Interpolate((np.array([0.0, 1e-4]),), (np.array([0.2, 0.8]),))
+    flat = SCORER.forest.with_values(SCORER.forest.values * 1e-5)
+    reading = replace(SCORER, forest=flat, link=(ramp, "complement"), dtype="float32")
+    with pytest.raises(ParityError, match="steep step of an isotonic curve"):
+        to_onnx(Misread(replace(reading, bias=np.array([1e-7])), reading))
+
+
+def test_float32_input_is_refused_where_it_would_change_a_label():
+    lightgbm, zero = pytest.importorskip("lightgbm"), np.zeros(1)
+    term = LabelTerm(2, np.array([1.0, 2.0**24 + 1]), np.ones((2, 1)), zero, zero)
+    ids = pd.DataFrame({"c2": pd.Categorical(2**30 + np.arange(400) % 4)})
+    trees = lightgbm.LGBMClassifier(n_estimators=2, n_jobs=1, verbose=-1).fit(ids, np.arange(400) % 2)
+    for model in (trees, Misread(replace(SCORER, terms=(term,)))):
+        to_onnx(model)
+        with pytest.raises(TreeLRError, match="Column 'c2' has category labels that float32 cannot hold"):
+            to_onnx(model, dtype="float32")
 
 
 def test_regression_is_bound_by_the_scale_of_its_outputs():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treelr_export.model.arrays import Array, Floats
-from treelr_export.model.link import Branches, Interpolate, Link
+from treelr_export.model.link import Branches, Interpolate, Link, Step
 from treelr_export.model.scorer import Scorer
 
 ABSOLUTE = 1e-5  # of a probability; of the outputs' scale in regression
@@ -27,6 +27,10 @@ class Bounds:
             return cls(scorer, None)
         return cls(scorer, np.quantile(np.where(np.isfinite(ordinary), np.abs(ordinary), 0), 0.95, axis=0))
 
+    @property
+    def interpolates(self) -> bool:
+        return any(isinstance(step, Interpolate) for step in _steps(self.scorer.link))
+
     def around(self, expected: Floats, allowance: Floats | float = 0.0) -> Floats:
         if self.scale is not None:
             return ABSOLUTE * np.fmax(self.scale, np.abs(expected)) + UNDERFLOW
@@ -39,21 +43,18 @@ class Bounds:
         It is the distance from float64 arithmetic, but only as far as rounding explains it: a library loses digits
         where it subtracts, as in `1 - p` and between the points of a calibration curve, and where it sums in float32.
         """
-        link, in_float32 = self.scorer.link, "float32" in (library.dtype.name, self.scorer.dtype)
-        subtracts = np.full(exact.shape[1], _subtracts(link[:-1] if link[-1:] == ("complement",) else link))
-        subtracts[0] |= link[-1:] == ("complement",)
+        steps, in_float32 = _steps(self.scorer.link), "float32" in (library.dtype.name, self.scorer.dtype)
+        subtracts = np.full(exact.shape[1], self.interpolates or "complement" in steps[:-1])
+        subtracts[0] |= "complement" in steps
         explained = np.where(subtracts, ABSOLUTE, FLOAT32_DRIFT * np.abs(exact) * in_float32)
         noise: Floats = np.fmin(np.abs(library - exact), explained) + FLOAT64_CANCELLATION * subtracts
         return noise
 
 
-def _subtracts(link: Link) -> bool:
-    return any(
-        any(map(_subtracts, step.links))
-        if isinstance(step, Branches)
-        else isinstance(step, Interpolate) or step == "complement"
-        for step in link
-    )
+def _steps(link: Link) -> list[Step]:
+    """With the steps inside any branches."""
+    inner = [step for outer in link if isinstance(outer, Branches) for part in outer.links for step in _steps(part)]
+    return [*inner, *link]
 
 
 def distance(scores: Array, expected: Floats) -> Floats:

@@ -105,24 +105,8 @@ class Comparison:
     def _check_scores(self, batch: Batch, engine: str, scores: Array, expected: Floats, scored: Bools) -> None:
         error, bound = distance(scores, expected), self.bounds.around(expected)
         strict = error <= bound
-        doubtful = np.flatnonzero(~strict.all(axis=1))
-        if len(doubtful):
-            exact = evaluate.scores(self.scorer, batch.matrix[doubtful], batch.leaves[doubtful])
-            library = expected[doubtful].astype(batch.verdict.scores.dtype)
-            bound[doubtful] = self.bounds.around(expected[doubtful], self.bounds.library_noise(library, exact))
-            excess = np.nan_to_num(error / bound, nan=np.inf)
-            if (wrong := excess.max(axis=1) > 1).any():
-                row, output = map(int, np.unravel_index(excess.argmax(), excess.shape))
-                judge = "Python" if batch.verdict.scored[row] else "the plain evaluator (Python raises on this row)"
-                classes = self.scorer.classes
-                found = (
-                    f"{'the prediction' if classes is None else f'the probability of {classes[output]!r}'} is "
-                    f"{scores[row, output]:.9g}, and {judge} gives {expected[row, output]:.9g}; "
-                    f"they may differ by {bound[row, output]:.2g}"
-                )
-                only_rounding = (distance(exact, expected[doubtful]) <= bound[doubtful]).all()
-                kind = RoundingError if only_rounding else ParityError
-                raise kind(self._failure(batch, f"{engine} gives other scores", wrong, row, found))
+        if len(doubtful := np.flatnonzero(~strict.all(axis=1))):
+            self._look_closer(batch, engine, scores, expected, doubtful)
 
         self.worst_error = max(self.worst_error, float(error[scored].max(initial=0)))
         if self.bounds.scale is None:
@@ -130,6 +114,33 @@ class Comparison:
         else:
             relative = error / bound * ABSOLUTE
         self.worst_relative_error = max(self.worst_relative_error, float(np.nanmax(relative[scored], initial=0)))
+
+    def _look_closer(self, batch: Batch, engine: str, scores: Array, expected: Floats, rows: Ints) -> None:
+        """Fail unless the library's own rounding explains why these rows miss the relative bound."""
+        exact = evaluate.scores(self.scorer, batch.matrix[rows], batch.leaves[rows])
+        scores, expected = scores[rows], expected[rows]
+        noise = self.bounds.library_noise(expected.astype(batch.verdict.scores.dtype), exact)
+        bound = self.bounds.around(expected, noise)
+        excess = np.nan_to_num(distance(scores, expected) / bound, nan=np.inf)
+        if excess.max() <= 1:
+            return
+        worst, output = map(int, np.unravel_index(excess.argmax(), excess.shape))
+        row, classes = int(rows[worst]), self.scorer.classes
+        judge = "Python" if batch.verdict.scored[row] else "the plain evaluator (Python raises on this row)"
+        found = (
+            f"{'the prediction' if classes is None else f'the probability of {classes[output]!r}'} is "
+            f"{scores[worst, output]:.9g}, and {judge} gives {expected[worst, output]:.9g}; "
+            f"they may differ by {bound[worst, output]:.2g}"
+        )
+        message = self._failure(batch, f"{engine} gives other scores", excess.max(axis=1) > 1, row, found)
+        if (distance(exact, expected) <= bound).all():
+            raise RoundingError(message)
+        if self.bounds.interpolates and self.scorer.dtype == "float32":
+            message += (
+                "\nFloat64 arithmetic misses Python's score too. A steep step of an isotonic curve magnifies XGBoost's "
+                "own float32 rounding, which no graph can repeat. For such a model, calibrate with method='sigmoid'."
+            )
+        raise ParityError(message)
 
     def _check_labels(self, batch: Batch, engine: str, labels: Array, expected: Floats) -> None:
         classes = np.array(self.scorer.classes, object)
@@ -161,5 +172,5 @@ class Comparison:
         which = "" if batch.numbers is None else f" (row {batch.numbers[row] + 1:,} of your data)"
         return (
             f"Parity failed against {self.source.judged_by}: {what} on {int(wrong.sum()):,} of a block of "
-            f"{len(wrong):,} {whose}.\nOn the worst row{which}, {found}:\n  {listing(cells, MAX_CELLS_SHOWN)}"
+            f"{len(batch.rows):,} {whose}.\nOn the worst row{which}, {found}:\n  {listing(cells, MAX_CELLS_SHOWN)}"
         )
