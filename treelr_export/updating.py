@@ -29,7 +29,7 @@ from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import BOPR
 from treelr_export.training.online.updated import UpdatedModel
 from treelr_export.training.target import class_indices
-from treelr_export.wording import labelled, table
+from treelr_export.wording import labelled, listing, table
 
 _PARITY_ROWS = 2000  # of the new rows, checked beside the generated ones
 _FILES_REMEMBERED = 10_000
@@ -69,13 +69,15 @@ class Update:
             )
             return f"{share:4.0%} at {both}" + " (the model as trained)" * (both == "0")
 
+        most = sorted(self.n_labels, key=self.n_labels.__getitem__, reverse=True)
+        labels = listing([f"{self.n_labels[name]:,} in {name!r}" for name in most], 4)
         header = "", "NE", "log loss", "calibration"
         scores = table(header, [["old model", *figures(self.old)], ["new model", *figures(self.new)]]).splitlines()
         fields = [
             ("Learned", [f"{self.n_rows:,} rows, {self.n_rows_ever:,} since training, with {self.learner}"]),
             ("Scored", [*scores, "each row was scored before it was learned"]),
             ("Prior" if self.learner == BOPR else "Rate", [rate(*own) for own in self.rates if own[0] >= 0.005]),
-            ("Labels", [", ".join(f"{name} {n:,}" for name, n in self.n_labels.items())] * bool(self.n_labels)),
+            ("Labels", [labels] * bool(self.n_labels)),
             ("Forced", [self.overruled] if self.overruled else []),
             *self.export.parity.fields(),
             ("Wrote", [f"{self.output} and {self.onnx}"]),

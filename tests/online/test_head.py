@@ -167,6 +167,17 @@ def test_new_labels_go_through_category_splits_as_unseen_ones(library):
     to_onnx(head)  # parity with the library, which raises if it fails
 
 
+def test_a_large_correction_to_a_float32_model_that_was_sure_still_exports():
+    X = strategies.numbers(n_columns=2)
+    y = (X[:, 0] > 0).astype(int)
+    sure = strategies.estimator("XGB", n_trees=14, learning_rate=1, min_child_weight=0, reg_lambda=0).fit(X, y)
+    head = OnlineHead(read_model(sure), rate=0.5)
+    head.learn(to_rows(X, names=["x0", "x1"], named=False), np.arange(len(X)) % 2)
+
+    assert sure.predict_proba(X).max() > 0.99999
+    assert np.abs(Predictor(to_onnx(head, X)).predict_proba(X) - 0.5).max() < 0.45
+
+
 def test_a_full_vocabulary_forgets_stale_labels_to_learn_current_ones():
     X, y = clicks(8, 20_000)
     X["ad"] = [f"once{k}" if k < 1000 else f"current{k % 10}" for k in range(len(X))]

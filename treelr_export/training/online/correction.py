@@ -103,14 +103,26 @@ class Correction:
             change[:, first : first + self._leaves.shape[1]] += self._leaves[leaf]
         for ids in self._ids:
             change += ids.of(column_values(self._base, rows, ids.column))
-        logs = np.log(np.maximum(verdict.scores.astype(np.float64), np.finfo(np.float64).tiny))
-        margins = logs if self._base.n_margins > 1 else logs[:, 1:] - logs[:, :1]
+        margins = self._base_margins(verdict.scores, rows, reached)
         if self._probit:
             margins = (on_probit_scale(margins) + change[:, :1]) / np.sqrt(change[:, 1:])
         else:
             margins = margins + change
         scores = probabilities(margins, probit=self._probit).astype(verdict.scores.dtype)
         return replace(verdict, scores=scores, scored=scored)
+
+    def _base_margins(self, scores: Array, rows: Rows, reached: Ints) -> Floats:
+        """The margins behind the library's probabilities."""
+        p = np.maximum(scores.astype(np.float64), np.finfo(np.float64).tiny)
+        if self._base.n_margins > 1:
+            return np.asarray(np.log(p))
+        # Libraries give class 0 as 1 - p, which has few digits near p = 1, and a correction would magnify their loss.
+        # Our reading fills them in, but only within the rounding of what the library gave.
+        rounding = 2 * float(np.finfo(scores.dtype).eps)
+        if len(coarse := np.flatnonzero(p[:, 0] < 1e5 * rounding)):
+            ours = expit(-evaluate.margins(self._base, encode(self._base.columns, rows[coarse]), reached[coarse])[:, 0])
+            p[coarse, 0] = np.where((ours > 0) & (np.abs(ours - p[coarse, 0]) <= rounding), ours, p[coarse, 0])
+        return np.asarray(np.log(p[:, 1:]) - np.log(p[:, :1]))
 
     def _joined(self, own: Floats, learned: Floats) -> Floats:
         return np.concatenate([own, learned], axis=-1) if self._probit else own + learned
