@@ -194,7 +194,7 @@ def _accepted_by(call: Callable[[Any], Array], inputs: Inputs) -> Callable[[Rows
         try:
             with warnings.catch_warnings(action="ignore"):
                 call(inputs.native(row))
-        except ValueError:
+        except Exception:  # any cause other than NaN shows again, and is reported, when the judge runs
             return False
         return True
 
