@@ -1,6 +1,9 @@
 """Trees, an encoder of their leaves, and each kind of head."""
 
+from datetime import date
+
 import numpy as np
+import pandas as pd
 import pytest
 from catboost import CatBoostClassifier
 from sklearn import linear_model
@@ -56,7 +59,7 @@ def test_catboost_folds_with_a_logistic_head():
 
 def test_parts_are_found_under_any_keys_in_any_order_beside_notes():
     trees, encoder, head = parts = stack(xgb())
-    model = {"z": [head, {"deep": (encoder,)}], "auc": 0.8, "features": ["a", "b"], 3: trees}
+    model = {"z": [head, {"deep": (encoder,)}], "auc": 0.8, "features": pd.Index(["a", "b"]), "on": date.min, 3: trees}
     export = check(model, numbers()[0], scores(parts, numbers()[0]))
     assert [line.partition(":")[0] for line in export.found] == ["XGBClassifier", "OneHotEncoder", "LogisticRegression"]
 

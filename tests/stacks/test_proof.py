@@ -142,7 +142,7 @@ def test_an_encoder_of_one_class_of_trees_needs_proof():
     X, y = numbers(3)
     trees, encoder = boosted().fit(X, y), OneHotEncoder()
     head, scores = fitted_head(encoder.fit_transform(trees.apply(X)[:, :, 0]), y)
-    with pytest.raises(TreeLRError, match="Cannot export without proof"):
+    with pytest.raises(TreeLRError, match="the OneHotEncoder reads only 4 trees, and does not record which"):
         read_model((trees, encoder, head))
     check((trees, encoder, head), X, scores, expect=scores)
 
@@ -252,7 +252,7 @@ def test_an_own_transformer_that_adds_leaves_to_the_columns(tmp_path):
 
 def test_xgboost_on_sparse_rows_is_refused_until_that_is_stated_or_shown():
     X, y = numbers()
-    X = np.hstack([X > np.median(X, axis=0), with_holes(X, 0)[:, 1:2]])
+    X = np.hstack([np.median(X, axis=0) < X, with_holes(X, 0)[:, 1:2]])
     trees = xgb().fit(sparse.csr_matrix(X), y)
     scores = trees.predict_proba(sparse.csr_matrix(X))
     with pytest.raises(TreeLRError, match=r"only tell a present value from an absent one.*--missing 0"):
@@ -268,3 +268,17 @@ def test_a_missing_value_that_xgboost_did_not_save_is_found_from_scores():
     trees = xgb(missing=-999).fit(X, y)
     booster = xgboost.Booster(model_file=trees.get_booster().save_raw("json"))
     assert check(booster, X, trees.predict_proba(X), expect=trees.predict_proba(X)).missing == "NaN and -999"
+
+
+class Broken(GbdtLr):
+    def predict_proba(self, X):
+        raise KeyError("no such column")
+
+
+def test_own_code_that_cannot_run_is_reported_and_scores_replace_it():
+    X, y = numbers()
+    model = Broken().fit(X, y)
+    with pytest.raises(TreeLRError, match=r"cannot be run to check the graph \(KeyError: 'no such column'\).*--expect"):
+        to_onnx(model)
+    scores = model.lr.predict_proba(model.encode(X))
+    check(model, X, scores, expect=scores)

@@ -8,7 +8,7 @@ from sklearn import preprocessing as prep
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomTreesEmbedding
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor, RandomTreesEmbedding
 from sklearn.feature_selection import SelectFromModel, SelectKBest
 from sklearn.impute import KNNImputer, MissingIndicator, SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -231,3 +231,25 @@ def test_our_own_estimator_inside_larger_models():
     )
     fit_and_check(make_pipeline(scaled.set_output(transform="pandas"), ours), frame, y, with_new_labels(frame))
     fit_and_check(CalibratedClassifierCV(ours, cv=2), frame, y, with_new_labels(frame))
+
+
+def test_an_indicator_of_missing_text_in_the_head():
+    frame, y = clicks()
+    text = make_union(make_pipeline(SimpleImputer(strategy="constant"), OneHotEncoder()), MissingIndicator())
+    columns = make_column_transformer((text, ["site"]), (embedding(), ["price"]))
+    fit_and_check(make_pipeline(columns, LogisticRegression()), frame, y)
+
+
+def test_a_regressor_after_steps():
+    X, _ = numbers()
+    model = make_pipeline(StandardScaler(), HistGradientBoostingRegressor(max_iter=3)).fit(X, X[:, 2] * X[:, 0])
+    check(model, X, model.predict(X))
+
+
+def test_a_pipeline_that_ends_in_trees_saved_beside_its_encoder_and_head():
+    frame, y = clicks()
+    columns = make_column_transformer((OneHotEncoder(), ["site"]), ("passthrough", ["price"]))
+    trees = make_pipeline(columns, xgb()).fit(frame, y)
+    ids = trees[-1].apply(columns.transform(frame))
+    head = make_pipeline(OneHotEncoder(), LogisticRegression()).fit(ids, y)
+    check({"trees": trees, "also its step": columns, "head": head}, frame, head.predict_proba(ids))

@@ -16,7 +16,7 @@ from treelr_export.readers.judge import StackJudge, ensemble_judge, given_to
 from treelr_export.readers.kinds import end_of, is_library_part, is_ours, is_trees, library_of, name_of, trees_in
 from treelr_export.readers.source import Ensemble, Source
 from treelr_export.readers.table import Batch, Table
-from treelr_export.readers.trace import Stated, Trace, require_fitted
+from treelr_export.readers.trace import Doubt, Stated, Trace, require_fitted
 
 _STEPS_IN_FLOAT32 = "Steps: computed in float32, as the sample is"
 
@@ -24,7 +24,7 @@ _STEPS_IN_FLOAT32 = "Steps: computed in float32, as the sample is"
 @dataclass(frozen=True, eq=False)
 class Assembly:
     source: Source  # judged by the parts, each run by its own library
-    doubts: tuple[str, ...]
+    doubts: tuple[Doubt, ...]
     judged_by_owner: Callable[[Any], Source]  # the same, with scores from the user's object that holds the parts
 
 

@@ -64,18 +64,17 @@ class StackJudge:
         return Batch(matrix, dict(zip(text, rows.text.T, strict=True)))
 
     def _judge(self, batch: Batch) -> Verdict:
-        scorable, routed, leaves = _passing(self.guards, batch), np.ones(len(batch), np.bool_), []
+        scorable, routed = _passing(self.guards, batch), np.ones(len(batch), np.bool_)
         for placed in self.placed:
             ensemble, passed = placed.ensemble, _passing(placed.table.guards, batch)
             rows = rows_for(ensemble.scorer.columns, placed.table, batch)
             routable = passed & ensemble.can_apply(rows)
-            ids, reached = _run(partial(leaves_of, placed), batch, routable)
-            leaves.append(ids)
+            batch.leaves[placed], reached = _run(partial(leaves_of, placed), batch, routable)
             routed &= reached
-            scorable &= ensemble.can_predict(rows) if placed in self.voting else routable
+            scorable &= ensemble.can_predict(rows) if placed in self.voting else reached
         scores, scored = _run(self.predict, batch, scorable)
         n_trees = self.scorer.forest.n_trees
-        ids = np.hstack(leaves) if routed.any() else np.zeros((len(batch), n_trees), np.int64)
+        ids = np.hstack(list(batch.leaves.values())) if routed.any() else np.zeros((len(batch), n_trees), np.int64)
         return Verdict(_shaped(scores, self.scorer), ids if ids.shape[1] == n_trees else None, scored, routed)
 
 
@@ -86,7 +85,7 @@ def given_to(placed: Placed, batch: Batch) -> Any:
 
 
 def leaves_of(placed: Placed, batch: Batch) -> Array:
-    return placed.ensemble.apply(given_to(placed, batch))
+    return batch.leaves[placed] if placed in batch.leaves else placed.ensemble.apply(given_to(placed, batch))
 
 
 def _passing(guards: Sequence[Guard], batch: Batch) -> Bools:
@@ -99,8 +98,10 @@ def _passing(guards: Sequence[Guard], batch: Batch) -> Bools:
 def _run(function: Callable[[AnyRows], Any], rows: AnyRows, wanted: Bools) -> tuple[Array, Bools]:
     """A row of results for each row, and which rows have one.
 
-    Code may raise on rows that no rule here foresaw, so a failing run is halved, a limited number of times.
+    Code may raise on rows that no rule here foresaw. So a failing run is split, a limited number of times: into the
+    rows with and without NaN or infinities, and then in halves.
     """
+    finite = np.isfinite(rows.numbers if isinstance(rows, Rows) else rows.matrix).all(axis=1)
     waiting, results, failure = [np.flatnonzero(wanted)] if wanted.any() else [], [], None
     for _ in range(_MOST_RETRIES):
         if not waiting:
@@ -112,9 +113,13 @@ def _run(function: Callable[[AnyRows], Any], rows: AnyRows, wanted: Bools) -> tu
         except (MemoryError, TreeLRError):
             raise
         except Exception as error:
-            failure = failure or error
-            waiting += np.array_split(which, 2) if len(which) > 1 else []
-    if failure is not None and not results:
+            plain = finite[which]
+            failure = error  # raised below only if no row at all can be run
+            if plain.any() and not plain.all():
+                waiting += [which[plain], which[~plain]]
+            elif len(which) > 1:
+                waiting += np.array_split(which, 2)
+    if failure is not None and not results and (finite & wanted).any():
         cause = str(failure).strip().partition("\n")[0][:300]
         raise TreeLRError(
             f"The Python model cannot be run to check the graph ({type(failure).__name__}: {cause}). Check that it "

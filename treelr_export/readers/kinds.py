@@ -3,6 +3,9 @@
 import functools
 import types
 from collections.abc import Iterator, Mapping
+from datetime import date, timedelta
+from numbers import Number
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ from treelr_export.inert import inert_name
 from treelr_export.readers.ensembles import is_ensemble
 from treelr_export.readers.ensembles.checks import unfitted
 
-_NOTES = (str, bytes, int, float, complex, np.generic, types.NoneType, types.ModuleType)
+_NOTES = (str, bytes, Number, np.generic, date, timedelta, PurePath, range, types.NoneType, types.ModuleType)
 _DATA_LIBRARIES = ("numpy", "pandas", "scipy", "polars", "pyarrow")
 
 
@@ -101,7 +104,8 @@ def contents(holder: Any) -> list[Any]:
         seen[id(item)] = item
         is_container = isinstance(item, Mapping | list | tuple | set | frozenset) and not hasattr(item, "predict_proba")
         if isinstance(item, np.ndarray) and item.dtype == object:
-            waiting += item.ravel().tolist()[::-1]
+            if item.size and not isinstance(np.asarray(item).flat[0], _NOTES):  # a vocabulary is not worth reading
+                waiting += item.ravel().tolist()[::-1]
         elif not is_container:
             found.append(item)
         if not is_library_part(item) and not is_data(item):

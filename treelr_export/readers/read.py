@@ -19,7 +19,7 @@ from treelr_export.readers.loose.parts import Parts, find_parts
 from treelr_export.readers.proof import agrees_with_judge, expect_failure, first_difference
 from treelr_export.readers.readings import Candidate, candidates
 from treelr_export.readers.source import Source
-from treelr_export.readers.trace import Stated, MissingUnrecorded, counted
+from treelr_export.readers.trace import MissingUnrecorded, Stated, counted
 
 __all__ = ["ensemble_source", "read_model"]
 
@@ -54,7 +54,7 @@ def read_model(
             return _proved_by_owner(found, owner, sample)
         certain = [candidate for candidate in found if candidate.certain and not candidate.doubts]
         if not certain:
-            raise _unproved(found, parts)
+            raise _unproved(found)
         return _described(certain[0], certain[0].assembly.source)
 
 
@@ -106,7 +106,7 @@ def _rounds(parts: Parts, layout: Layout | None, given: Stated) -> Iterator[list
         values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
         common = values[np.argsort(-counts, kind="stable")[:_MARKERS_TRIED]].tolist()
         others: list[Candidate] = []
-        for marker in dict.fromkeys([*common, *values[:1].tolist(), *values[-1:].tolist()]):
+        for marker in dict.fromkeys([0.0, *common, *values[:1].tolist(), *values[-1:].tolist()]):
             with suppress(TreeLRError):
                 others += candidates(parts, layout, Stated(given.sample, marker))
         yield others
@@ -147,18 +147,22 @@ def _described(candidate: Candidate, source: Source) -> Source:
     return source if candidate.layout is None or line in source.found else replace(source, found=(*source.found, line))
 
 
-def _unproved(found: Sequence[Candidate], parts: Parts) -> TreeLRError:
-    steps = ["pass --data and --expect, with scores from your own code for those rows"]
-    if parts.owner is not None or any(inert_name(item) for item in parts.own) or found[0].assembly.doubts:
-        steps.append("pass --trust, to run that code as the judge, if it can be imported here")
+def _unproved(found: Sequence[Candidate]) -> TreeLRError:
+    remedy = "Pass --data and --expect, with the scores that your own code gives for those rows"
     if clear := [candidate for candidate in found if not candidate.doubts]:
-        shown = " or ".join(repr(candidate.layout or "leaves") for candidate in clear[:4])
-        doubt = f"the model does not record how the parts go together, which could be {shown}"
-        steps.append("state the layout with --layout")
+        shown = " or ".join(repr(candidate.layout) for candidate in clear[:4])
+        return TreeLRError(
+            f"Cannot export without proof: the model does not record how its parts go together, which could be "
+            f"{shown}. {remedy}, or state it with --layout."
+        )
+    doubt = min((candidate.doubts for candidate in found), key=len)[0]
+    if doubt.code is None:
+        other = "save only the parts that scoring uses"
+    elif (inert_name(doubt.code) or "").startswith("__main__."):  # which --trust cannot import
+        other = "call treelr_export.to_onnx(model) in the script that defines it"
     else:
-        doubt = min((candidate.doubts for candidate in found), key=len)[0]
-        steps += ["save only the parts to export"] * (not parts.own and not found[0].assembly.doubts)
-    return TreeLRError(f"Cannot export without proof: {doubt}. Either {', or '.join(steps)}.")
+        other = "pass --trust, so that the model's own predict_proba or predict is the judge"
+    return TreeLRError(f"Cannot export without proof: {doubt.text}. {remedy}; or {other}.")
 
 
 def _can_predict(owner: Any) -> bool:

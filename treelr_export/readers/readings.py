@@ -10,7 +10,7 @@ from treelr_export.readers.loose.dummies import assemble_dummies, leaf_dummies
 from treelr_export.readers.loose.layout import Layout, Piece, spell
 from treelr_export.readers.loose.parts import Parts
 from treelr_export.readers.loose.stack import Stack, assemble_layout, sort_out
-from treelr_export.readers.trace import Stated, Misfit, counted, require_fitted
+from treelr_export.readers.trace import Doubt, Misfit, Stated, counted, require_fitted
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Candidate:
     layout: str | None  # in the words of --layout; None where the model records it
     certain: bool  # stated by the user or recorded by the model, rather than tried
     missing: float | None  # the value that was tried as XGBoost's missing one
-    doubts: tuple[str, ...]  # what only scores can settle
+    doubts: tuple[Doubt, ...]
 
 
 def candidates(parts: Parts, layout: Layout | None, given: Stated) -> list[Candidate]:
@@ -56,30 +56,27 @@ def candidates(parts: Parts, layout: Layout | None, given: Stated) -> list[Candi
         except Misfit as misfit:
             failures.append(misfit)
         else:
-            found.append(candidate(assembly, tried, certain=_is_recorded(stack, tried, given)))
+            # Trees, an encoder of their leaves and a head of just that width can go together in only one way.
+            found.append(candidate(assembly, tried, certain=tried == (Piece("leaves"),)))
+            if found[-1].certain and parts.preparer is None:
+                break
     if not found:
         raise _no_fit(stack, failures[0], given)
     return found
 
 
-def _is_recorded(stack: Stack, layout: Layout, given: Stated) -> bool:
-    """Trees, an encoder of all their leaves and a head of just that width can go together in only one way."""
-    if layout != (Piece("leaves"),) or stack.parts.preparer is not None:
-        return False
-    if stack.leaf_encoder is None:
-        return True
-    return len(stack.leaf_encoder.categories_) == given.ensemble(stack.ensemble).scorer.forest.n_trees
-
-
-def _doubts(stack: Stack, layout: Layout) -> list[str]:
+def _doubts(stack: Stack, layout: Layout) -> list[Doubt]:
     parts = stack.parts
-    doubts = [f"{name_of(item)} is code of your own, which may do more than its parts show" for item in parts.own[:1]]
     unused = list(parts.leftovers)
     if parts.preparer is not None and not any(piece.prepared for piece in layout):
         unused.insert(0, parts.preparer)
     if stack.id_encoder is not None and not any(piece.kind == "ids" for piece in layout):
         unused.insert(0, stack.id_encoder)
-    return doubts + [f"it also holds {name_of(part)}, and does not record whether scoring uses that" for part in unused]
+    code = "{} is code of your own, which may do more than its parts show"
+    leftover = "it also holds {}, and does not record whether scoring uses that"
+    return [Doubt(code.format(name_of(item)), item) for item in parts.own[:1]] + [
+        Doubt(leftover.format(name_of(part))) for part in unused
+    ]
 
 
 def _no_fit(stack: Stack, simplest: Misfit, given: Stated) -> TreeLRError:

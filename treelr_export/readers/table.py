@@ -1,7 +1,7 @@
 """What a step of a Pipeline outputs, held as functions of the input columns and leaves instead of as numbers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -21,12 +21,14 @@ class Batch:
 
     matrix: Floats  # (n_rows, n_inputs), with text as codes
     text: dict[int, Array]  # the cells of each text column
+    leaves: "dict[Placed, Array]" = field(default_factory=dict)  # the libraries' own leaf ids, once they are known
 
     def __len__(self) -> int:
         return len(self.matrix)
 
     def __getitem__(self, which: slice | Array) -> "Batch":
-        return Batch(self.matrix[which], {column: cells[which] for column, cells in self.text.items()})
+        text = {column: cells[which] for column, cells in self.text.items()}
+        return Batch(self.matrix[which], text, {placed: ids[which] for placed, ids in self.leaves.items()})
 
 
 Guard: TypeAlias = Callable[[Batch], Bools]  # False for the rows on which a step would raise

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sklearn
@@ -32,6 +32,13 @@ class MissingUnrecorded(TreeLRError):
     """XGBoost's trees show that something other than NaN was missing in training, and nothing says what."""
 
 
+class Doubt(NamedTuple):
+    """Something that a reading assumes, which only scores can prove."""
+
+    text: str
+    code: Any = None  # the user's own object or function, if that is what is in doubt
+
+
 @dataclass(eq=False)
 class Stated:
     """What the user stated. It also keeps each ensemble, so that trying several layouts reads the trees once."""
@@ -39,6 +46,7 @@ class Stated:
     sample: Sample | None = None
     missing: float | None = None
     _read: dict[tuple[int, bool], tuple[Any, Ensemble]] = field(default_factory=dict)
+    _shows_signs: dict[int, bool] = field(default_factory=dict)
 
     @property
     def sparse(self) -> bool:
@@ -58,20 +66,25 @@ class Stated:
 
     def reads_absent(self, trees: Any, sparse: bool | None) -> bool:
         """Whether what is missing for these trees is just the cells that sparse rows leave out."""
-        marker = getattr(trees, "missing", None)
-        has_marker = marker is not None and not np.isnan(marker)
-        return bool(sparse) and library_of(trees) == "xgboost" and self.missing in (None, 0) and not has_marker
+        markers = getattr(trees, "missing", None), self.missing or None
+        has_marker = any(marker is not None and not np.isnan(marker) for marker in markers)
+        return bool(sparse) and library_of(trees) == "xgboost" and not has_marker
 
     def fitted_on(self, trees: Any, sparse: bool | None) -> Ensemble:
         """The trees with their rule for missing values. `sparse` is None where no step or sample tells."""
-        if sparse is None and self.missing is None and not self.sparse and missing_is_unrecorded(trees):
+        if sparse is None and self.missing is None and not self.sparse and self._is_unrecorded(trees):
             raise MissingUnrecorded(
                 f"The {name_of(trees)} has splits that only tell a present value from an absent one, as when XGBoost "
                 "is fitted on sparse rows, where zeros are missing. It does not save that. Pass --missing 0 if it was "
                 "fitted on sparse rows, --missing with the value of missing= (nan by default) if not, or --data and "
                 "--expect with scores from your own code."
             )
-        return self.ensemble(trees, self.sparse if sparse is None else sparse)
+        return self.ensemble(trees, sparse)
+
+    def _is_unrecorded(self, trees: Any) -> bool:
+        if id(trees) not in self._shows_signs:
+            self._shows_signs[id(trees)] = missing_is_unrecorded(trees)
+        return self._shows_signs[id(trees)]
 
 
 @dataclass(eq=False)
@@ -79,7 +92,7 @@ class Trace:
     given: Stated
     inputs: InputColumns
     found: dict[str, None] = field(default_factory=dict)  # a line for each part, in order
-    doubts: list[str] = field(default_factory=list)  # what this reading assumes, which only scores can prove
+    doubts: list[Doubt] = field(default_factory=list)
     libraries: dict[str, str] = field(default_factory=dict)
     arithmetic: bool = False  # a step computes on the inputs, so the trees' own input type no longer suffices
     widest_dense: int = 0  # the most columns that a step is given other than as a sparse matrix

@@ -59,7 +59,7 @@ def find_parts(model: Any) -> Parts:
                 "record how they go together. Save only the parts to export, or join them in a Pipeline."
             )
     preparer = roles["preparer"].pop() if len(roles["preparer"]) == 1 else None
-    data = [item for item in items if is_data(item) and getattr(item, "dtype", None) != "U"]
+    data = [item for item in items if is_data(item) and not _is_names(item)]
     return Parts(
         trees=roles["trees"][0],
         head=next(iter(roles["head"]), None),
@@ -105,6 +105,11 @@ def _roles(part: Any) -> list[tuple[str, Any]]:
         return [("encoder", inner)]
     takes_columns = hasattr(inner, "transform") and not hasattr(inner, "classes_")
     return [("preparer" if takes_columns else "leftover", part)]
+
+
+def _is_names(data: Any) -> bool:
+    """An array of text, such as the names of the columns. Arrays of numbers might scale something."""
+    return getattr(getattr(data, "dtype", None), "kind", None) in ("U", "O")
 
 
 def _is_selector(part: Any) -> bool:

@@ -24,9 +24,9 @@ from treelr_export.readers.steps.encoders import encode, lenient, one_hot
 from treelr_export.readers.steps.leaves import as_fitted, holds_leaves, trees_read_by
 from treelr_export.readers.steps.transform import through, transform
 from treelr_export.readers.table import Batch, Leaves, Lookup, Placed, Table
-from treelr_export.readers.trace import Stated, Misfit, Trace, counted, require_fitted
+from treelr_export.readers.trace import Doubt, Misfit, Stated, Trace, counted, require_fitted
 
-_RANGE = re.compile(r"(\d{1,7})(?::(\d{1,7}))?")
+_RANGE = re.compile(r"(\d{1,6})(?::(\d{1,6}))?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +182,7 @@ def beside_columns(stack: Stack, piece: Piece, numeric: list[int], trace: Trace,
 def _leaf_columns(stack: Stack, offsets: Offsets | None, table: Table, trace: Trace) -> Table:
     if offsets is not None:
         ids = leaf_table(stack, table, trace)
-        return _by_offsets(offsets, ids, trace.inputs.placed[-1])
+        return _by_offsets(offsets, ids, trace.inputs.placed[-1], end_of(stack.parts.head, 0))
     ids_or_columns = stack.ensemble is None or isinstance(stack.ensemble, RandomTreesEmbedding)
     if stack.leaf_encoder is None and ids_or_columns and hasattr(stack.parts.trees, "transform"):
         return transform(stack.parts.trees, table, trace)
@@ -198,13 +198,21 @@ def _leaf_columns(stack: Stack, offsets: Offsets | None, table: Table, trace: Tr
             f"The OneHotEncoder was fitted on {counted(len(encoder.categories_), 'column')}, but the "
             f"{name_of(stack.ensemble)} has {counted(ids.width, 'tree')}. Check that they come from one training run."
         )
+    if trees is not None:
+        doubt = f"the OneHotEncoder reads only {counted(len(trees), 'tree')}, and does not record which"
+        trace.doubts.append(Doubt(doubt))
     trace.visit(encoder, ids)
     return encoded_leaves(encoder, ids, trace)
 
 
-def _by_offsets(offsets: Offsets, ids: Table, placed: Placed) -> Table:
+def _by_offsets(offsets: Offsets, ids: Table, placed: Placed, head: Any) -> Table:
     forest = placed.forest
     width = int(offsets.starts(forest)[-1])
+    if width > head.n_features_in_:
+        raise Misfit(
+            f"The layout {offsets} gives {width:,} columns, but the {name_of(head)} was fitted on "
+            f"{head.n_features_in_:,}. Check the number of columns for each tree."
+        )
     columns = offsets.columns(forest, forest.tree_of_leaf, forest.leaf_id)
     if not width or columns.min() < -1 or columns.max() >= width or len(np.unique(columns % width)) < len(columns):
         raise Misfit(

@@ -14,7 +14,7 @@ from treelr_export.model.forest import Forest
 from treelr_export.readers.kinds import contents, is_library_part, is_trees, name_of, unwrap
 from treelr_export.readers.steps.encoders import encode, leaf_ids, lenient
 from treelr_export.readers.table import Table
-from treelr_export.readers.trace import Trace
+from treelr_export.readers.trace import Doubt, Trace
 
 
 def embed(trees: Any, table: Table, trace: Trace) -> Table:
@@ -45,7 +45,8 @@ def own_code(step: Any, table: Table, trace: Trace, following: Any) -> Table:
         trace.visit(encoder, result)
         result = replace(encode(encoder, result, trace), run=result.run)
     if inert_name(code) is not None:
-        trace.doubts.append(f"the step {name_of(code)} is code of your own, which may do more than give the leaves")
+        doubt = f"the step {name_of(code)} is code of your own, which may do more than give the leaves"
+        trace.doubts.append(Doubt(doubt, code))
 
         def give_leaves(X: Any) -> Any:
             ids = ensemble.apply(X)[:, slice(None) if chosen is None else chosen]
