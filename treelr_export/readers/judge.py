@@ -101,7 +101,7 @@ def _run(function: Callable[[AnyRows], Any], rows: AnyRows, wanted: Bools) -> tu
     Code may raise on rows that no rule here foresaw. So a failing run is split, a limited number of times: into the
     rows with and without NaN or infinities, and then in halves.
     """
-    finite = np.isfinite(rows.numbers if isinstance(rows, Rows) else rows.matrix).all(axis=1)
+    finite = np.asarray(np.isfinite(rows.numbers if isinstance(rows, Rows) else rows.matrix).all(axis=1))
     waiting, results, failure = [np.flatnonzero(wanted)] if wanted.any() else [], [], None
     for _ in range(_MOST_RETRIES):
         if not waiting:

@@ -157,7 +157,10 @@ class Trace:
 
     def runnable(self, model: Any) -> Any:
         """The model itself, or a copy of its containers around the stand-ins. The user's objects never change."""
-        return copy.deepcopy(model, self._kept | self._stand_ins) if self._stand_ins else model
+        try:
+            return copy.deepcopy(model, self._kept | self._stand_ins) if self._stand_ins else model
+        except TypeError:  # it holds a lock or an open file; the judge then leaves out the rows on which it raises
+            return model
 
 
 def counted(number: int, noun: str) -> str:

@@ -63,7 +63,10 @@ def assemble_layout(stack: Stack, layout: Layout, given: Stated) -> Assembly:
     parts = stack.parts
     leaves = next(piece for piece in layout if piece.kind == "leaves")
     if parts.head is None and (len(layout) > 1 or leaves.offsets):
-        raise TreeLRError("A layout describes the columns of a head, but the model holds none. Save the head with it.")
+        raise TreeLRError(
+            "A layout describes the columns of a head saved beside its trees, but this model has no such head. "
+            "Leave out --layout, or save the head with it."
+        )
     last = parts.trees if parts.head is None else parts.head
 
     def read(trace: Trace, float32: bool) -> tuple[Reading, Table]:
