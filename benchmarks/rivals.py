@@ -11,6 +11,7 @@ from typing import Any
 
 import lightgbm
 import numpy as np
+import pyarrow
 import xgboost
 
 from benchmarks.clock import batches
@@ -141,7 +142,11 @@ def _lignum(case: Case, path: Path) -> Iterator[Rival]:
     import lignum
 
     def prepare(rows: Any) -> Any:
-        return rows.astype(np.float64) if isinstance(rows, np.ndarray) else rows
+        return (
+            rows.astype(np.float64)
+            if isinstance(rows, np.ndarray)
+            else pyarrow.Table.from_pandas(rows, preserve_index=False)
+        )
 
     plain = lignum.load(str(path))
     yield Rival("lignum", lambda rows: plain.predict(rows, False, 1), prepare)
