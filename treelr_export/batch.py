@@ -18,6 +18,7 @@ from treelr_export.graph.signature import ModelLike, columns_of, load_model
 from treelr_export.model.columns import Rows
 from treelr_export.predictor import Predictor
 from treelr_export.table_rows import stream_rows
+from treelr_export.wording import listing
 
 T = TypeVar("T")
 
@@ -33,9 +34,8 @@ class Scored:
         return asdict(self)
 
     def __str__(self) -> str:
-        shown = ", ".join(self.columns[:12]) + (f" and {len(self.columns) - 12} more" if self.columns[12:] else "")
         rows = "1 row" if self.n_rows == 1 else f"{self.n_rows:,} rows"
-        return f"Scored {rows} into {self.output} (engine: {self.engine})\nColumns: {shown}"
+        return f"Scored {rows} into {self.output} (engine: {self.engine})\nColumns: {listing(self.columns, 12)}"
 
 
 def score_file(
