@@ -80,7 +80,8 @@ std::vector<double> under_load(const treelr::Scorer& scorer, const std::vector<t
                                const std::function<void()>& meanwhile) {
   std::atomic<bool> stop = false;
   std::vector<std::future<std::vector<double>>> workers;
-  while (threads--) workers.push_back(std::async(std::launch::async, [&] { return keep_scoring(scorer, batches, stop); }));
+  const auto work = [&] { return keep_scoring(scorer, batches, stop); };
+  while (threads--) workers.push_back(std::async(std::launch::async, work));
   meanwhile();
   stop = true;
   std::vector<double> micros;

@@ -12,6 +12,7 @@ def cases(tmp_path_factory):
         "missing": models.with_missing_values(),
         "categories": models.with_categories(),
         "reordered": models.with_categories(1, slice(None, None, -1)),
+        "only text": models.with_categories(0, slice(-1, None)),
         "ids": models.with_ids(),
         "regressor": models.deep_regressor(),
     }

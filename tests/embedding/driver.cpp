@@ -54,7 +54,7 @@ void stress(const treelr::Options& options, const Arguments& files, long n_calls
   Scorer scorer(files[0], options);
   const auto records = read_records(files[2], scorer.layout());
   std::vector<treelr::Batch> batches;
-  for (std::size_t row = 0; row < records.size(); ++row) batches.push_back(make_batch(records, scorer.layout(), row, 1));
+  while (batches.size() < records.size()) batches.push_back(make_batch(records, scorer.layout(), batches.size(), 1));
   std::map<std::string, std::vector<float>> expected;
   for (int which : {0, 1}) {
     scorer.swap(files[which]);

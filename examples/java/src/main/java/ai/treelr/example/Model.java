@@ -163,8 +163,9 @@ final class Model implements AutoCloseable {
       float found = scores[index * width + row.get("output").getAsInt()];
       if (!(Math.abs(found - row.get("score").getAsDouble()) <= row.get("tolerance").getAsDouble())) {
         throw new IllegalStateException(
-            "Golden row %d scores %s, not %s. Check the order, type and missing values of the columns. The row sets %.300s"
-                .formatted(index, found, row.get("score"), row.get("set")));
+            "Golden row %d scores %s, not %s. ".formatted(index, found, row.get("score"))
+                + "Check the order, type and missing values of the columns. "
+                + "The row sets %.300s".formatted(row.get("set")));
       }
     }
     return rows.size();
