@@ -1,6 +1,6 @@
 """What online updates are worth: NE on the flights data, updated weekly, and on the same rows with no drift.
 
-    python -m benchmarks.freshness [--months 3] [--retrain] [--quick]
+    python -m benchmarks.freshness [--months 3] [--drop month day] [--retrain] [--quick]
 
 A default `TreeLRClassifier` is fitted on the first months. Each later week is scored by the model as it stood when the
 week began, and only then learned. Shuffling all the rows first gives a table with no drift.
@@ -29,7 +29,7 @@ def updated(model: Any, X: Any, y: Any, weeks: list[slice], **settings: Any) -> 
     for week in weeks:
         scored, tally = head.learn(model.to_rows(X[week]), y[week], old=head.scorer()), Tally(2)
         assert scored.old is not None
-        tally.add(y[week], np.ones(len(scored.old)), scored.old, scored.new)
+        tally.add(y[week], np.ones(len(scored.old)), scored)
         served.append(scored.old)
         n_refused += tally.fault() is not None
     return np.concatenate(served), n_refused
@@ -62,6 +62,7 @@ def report(name: str, table: Any, weeks: list[slice], *, retrain: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--months", type=int, default=3, help="months to train on")
+    parser.add_argument("--drop", nargs="+", default=[], help="columns that the model does not read")
     parser.add_argument("--retrain", action="store_true", help="also train anew on all earlier rows, which is slow")
     parser.add_argument("--quick", action="store_true", help="use every 20th flight")
     options = parser.parse_args()
@@ -70,6 +71,7 @@ def main() -> None:
     week = (table["date"][first:] - table["date"][first].normalize()).dt.days.to_numpy() // 7
     starts = (first + np.unique(week, return_index=True)[1]).tolist()
     weeks = [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(table)], strict=True)]
+    table = table.drop(columns=options.drop)
 
     print("| Rows | Model | NE | Against frozen | Calibration | Guards would refuse |\n|---|---|---|---|---|---|")
     report("in date order", table, weeks, retrain=options.retrain)

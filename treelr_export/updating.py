@@ -125,9 +125,7 @@ def update(
     tally, latest = Tally(len(classes)), None
     for block, y, done in _labelled_rows(file, head, target):
         weights = np.where(y == 0, 1 / negative_rate, 1.0)
-        scored = head.learn(block, y, weights, old=old)
-        assert scored.old is not None
-        tally.add(y, weights, scored.old, scored.new)
+        tally.add(y, weights, head.learn(block, y, weights, old=old))
         latest = block[-_PARITY_ROWS:]
         progress("Learning", done)
     if latest is None:

@@ -4,6 +4,7 @@ from scipy.special import expit
 
 from treelr_export.training.metrics import measure
 from treelr_export.training.online.guards import Tally
+from treelr_export.training.online.head import Scored
 
 
 def stream(seed, *, n_rows=6000, base=-1.5, shift=0.0, slope=1.0):
@@ -16,7 +17,7 @@ def tally(y, old, weights=None, block=700):
     weights, p, total = np.ones(len(y)) if weights is None else weights, np.column_stack([1 - old, old]), Tally(2)
     for start in range(0, len(y), block):
         own = slice(start, start + block)
-        total.add(y[own], weights[own], p[own], p[own])
+        total.add(y[own], weights[own], Scored(p[own], p[own], p[own]))
     return total
 
 

@@ -124,6 +124,13 @@ def test_a_refused_update_names_its_cause_and_changes_no_file(capsys, change, op
     assert files() == before
 
 
+def test_a_fixed_rate_that_only_chases_passing_spells_is_refused(capsys):
+    spells = [clicks(seed, 300, shift=-1.5 + 2 * (-1) ** seed) for seed in range(1, 21)]
+    save("new.csv", pd.concat(X for X, _ in spells), np.concatenate([y for _, y in spells]))
+    assert run([*COMMAND, "--learner", "constant", "--rate", "0.03"]) == 2
+    assert "on rows scored by weights from a little earlier" in capsys.readouterr().err
+
+
 def test_force_overrules_a_refusal_and_says_so(capsys):
     X, y = clicks(1, 1000)
     save("new.csv", X, y * 0)

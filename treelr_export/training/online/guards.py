@@ -12,6 +12,7 @@ import numpy as np
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.metrics import defined, entropy, ratio, row_losses
+from treelr_export.training.online.head import Scored
 
 _COLLAPSE = 6  # times fewer positives than expected, over all the rows
 _SURGE = 8  # times the expected odds
@@ -21,6 +22,7 @@ _STALL_MISSING = 100  # how many more than that it must lack; half as many if th
 _STALL_MOST = 0.25  # what one row is expected to add at most, since a stale model can be sure and wrong
 _STALL_SHARE = 0.02  # of all expected positives; a smaller gap does no harm, unless the update ends in it
 _WORSE = 0.05  # of the log loss
+_WORSE_HELD = 0.1
 _STANDARD_ERRORS = 3
 
 
@@ -64,14 +66,16 @@ class Tally:
     def __init__(self, n_classes: int) -> None:
         self.n_rows = 0
         self.observed, self.expected = np.zeros(n_classes), np.zeros((2, n_classes))
-        self._loss, self._change_squared = np.zeros(2), 0.0
+        self._loss, self._change_squared = np.zeros(3), np.zeros(2)  # the third loss is of held weights
         self._moments = np.zeros((2, 2, n_classes))  # for each model, p * y and p * p
         self._stall = _Stall()
 
-    def add(self, y: Ints, weights: Floats, old: Floats, new: Floats) -> None:
-        losses = np.stack([row_losses(y, old), row_losses(y, new)]) * weights
+    def add(self, y: Ints, weights: Floats, scored: Scored) -> None:
+        old, new, held = scored.old, scored.new, scored.held
+        assert old is not None and held is not None
+        losses = np.stack([row_losses(y, p) for p in (old, new, held)]) * weights
         self._loss += losses.sum(axis=1)
-        self._change_squared += float(np.square(losses[1] - losses[0]).sum())
+        self._change_squared += np.square(losses[1:] - losses[0]).sum(axis=1)
         self.observed += np.bincount(y, weights, len(self.observed))
         self.expected += weights @ np.stack([old, new])
         for moments, p in zip(self._moments, (old, new), strict=True):
@@ -148,11 +152,13 @@ class Tally:
         )
 
     def _worse(self) -> str | None:
-        change = self._loss[1] - self._loss[0]
-        if change <= _WORSE * self._loss[0] or change <= _STANDARD_ERRORS * math.sqrt(self._change_squared):
-            return None
-        old, new = self.qualities()
-        return (
-            f"The update makes the model worse: NE {new.ne:.4f} against {old.ne:.4f} for the old model, on rows scored "
-            "before they were learned. If you set --rate, lower it or leave it out."
-        )
+        """Too high a rate can predict the very next row well, so its weights are also judged standing still."""
+        scale = float(self.observed.sum()) * entropy(self.observed)
+        ways = (_WORSE, "scored before they were learned"), (_WORSE_HELD, "scored by weights from a little earlier")
+        for loss, squares, (most, how) in zip(self._loss[1:], self._change_squared, ways, strict=True):
+            if loss - self._loss[0] > max(most * self._loss[0], _STANDARD_ERRORS * math.sqrt(squares)):
+                return (
+                    f"The update makes the model worse: NE {ratio(loss, scale):.4f} against "
+                    f"{ratio(self._loss[0], scale):.4f} for the old model, on rows {how}. If you set --rate, lower it."
+                )
+        return None

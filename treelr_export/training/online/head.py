@@ -43,6 +43,7 @@ class Scored:
 
     new: Floats  # from the learner, just before it learned from each row
     old: Floats | None  # from the model that was passed as `old`
+    held: Floats | None  # at a fixed rate, from the weights held at this head's last checkpoint; otherwise `old`
 
 
 class OnlineHead:
@@ -74,6 +75,7 @@ class OnlineHead:
         if (state.n_margins, state.n_leaf_values, [own.column for own in state.vocabularies]) != shape:
             raise TreeLRError("The learner's saved state belongs to other trees. Update an earlier copy of the model.")
         self.state, self._probit = state, state.learner == BOPR
+        self._has_held = False
         self._apply_settings(learner, rate, max_labels)
 
         # The slots as `_coordinates` lays them out: each tree's values, then the intercept's and each ID's margins.
@@ -94,7 +96,7 @@ class OnlineHead:
         if not ((weights >= 0) & (weights <= 1e12)).all():
             raise TreeLRError("A row's weight is missing, negative or above 1e12. Give weights from 0 up.")
         check_scorable(scorer, rows)
-        new, before = (np.empty((len(rows), max(scorer.n_margins, 2))) for _ in range(2))
+        new, before, held = np.empty((3, len(rows), max(scorer.n_margins, 2)))
         for stretch in _slices(len(rows), lambda: _STRETCH_ROWS - state.n_rows % _STRETCH_ROWS):
             if state.n_rows % _STRETCH_ROWS == 0:
                 state.forget_stale_labels()
@@ -106,12 +108,13 @@ class OnlineHead:
             for block in _slices(len(of_cells), self._start_block):
                 reached = self._leaves(base.matrix(block))
                 coordinates, margins = self._coordinates(reached, of_cells[block]), base.margins(block, reached)
-                new[stretch][block] = self._learn_block(
-                    coordinates, margins, y[stretch][block], weights[stretch][block]
-                )
+                work = self._learn_block(coordinates, margins, y[stretch][block], weights[stretch][block])
+                new[stretch][block] = self._blended(work.live)
                 if old and earlier:
                     before[stretch][block] = evaluate.apply_link(old.link, earlier.margins(block, reached))
-        return Scored(new, None if old is None else before)
+                    watched = self._has_held and state.rate is not None  # a chosen rate is already judged this way
+                    held[stretch][block] = self._blended(work.held) if watched else before[stretch][block]
+        return Scored(new, before, held) if old else Scored(new, None, None)
 
     def probabilities(self, rows: Rows) -> Floats:
         """(n_rows, n_classes), from the model as it stands, without learning."""
@@ -180,7 +183,7 @@ class OnlineHead:
             state.shares = self.shares()
         if at_checkpoint:
             state.evidence = blend.faded(state.evidence)
-            state.held_weights[:] = state.weights
+            state.held_weights[:], self._has_held = state.weights, True
             state.next_checkpoint = state.n_rows + blend.rows_to_next_checkpoint(state.n_rows)
         return min(state.next_checkpoint - state.n_rows, _BLOCK_ROWS - state.n_rows % _BLOCK_ROWS)
 
@@ -192,7 +195,7 @@ class OnlineHead:
         of_leaves = (reached[:, :, None] * width + np.arange(width)).reshape(len(reached), -1)
         return np.hstack([of_leaves, of_cells]).take(self._order, axis=1)
 
-    def _learn_block(self, coordinates: Ints, margins: Floats, y: Ints, weights: Floats) -> Floats:
+    def _learn_block(self, coordinates: Ints, margins: Floats, y: Ints, weights: Floats) -> loop.Work:
         state = self.state
         margins = on_probit_scale(margins) if self._probit else np.clip(margins, -_FAR_MARGIN, _FAR_MARGIN)
         classes = np.arange(state.n_margins) if state.n_margins > 1 else np.array([1])
@@ -214,7 +217,10 @@ class OnlineHead:
         if state.rate is None:
             more = [work.held, work.offsets, work.targets, work.row_weights]
             state.pending = [np.concatenate(pair) for pair in zip(state.pending, more, strict=False)] or more
-        return blend.probabilities(blend.blended(work.live, state.shares), probit=self._probit)
+        return work
+
+    def _blended(self, margins: Array) -> Floats:
+        return blend.probabilities(blend.blended(margins, self.state.shares), probit=self._probit)
 
 
 def _slices(n_rows: int, next_size: Callable[[], int]) -> Iterator[slice]:
