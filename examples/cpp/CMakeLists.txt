@@ -16,6 +16,9 @@ target_compile_features(treelr_scorer PUBLIC cxx_std_17)
 target_include_directories(treelr_scorer PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(treelr_scorer SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(treelr_scorer PRIVATE ${ONNXRUNTIME_LIBRARY} nlohmann_json::nlohmann_json PUBLIC Threads::Threads)
+# conda's onnxruntime may need the newer C++ library that lies beside it.
+get_filename_component(ONNXRUNTIME_FOLDER ${ONNXRUNTIME_LIBRARY} DIRECTORY)
+target_link_directories(treelr_scorer PUBLIC ${ONNXRUNTIME_FOLDER})
 
 add_executable(score main.cpp rows.cpp)
 target_link_libraries(score PRIVATE treelr_scorer)
