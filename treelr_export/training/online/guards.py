@@ -79,7 +79,8 @@ class Tally:
         self.observed += np.bincount(y, weights, len(self.observed))
         self.expected += weights @ np.stack([old, new])
         for moments, p in zip(self._moments, (old, new), strict=True):
-            moments += [np.bincount(y, weights * p[np.arange(len(y)), y], len(self.observed)), weights @ p**2]
+            moments[0] += np.bincount(y, weights * p[np.arange(len(y)), y], len(self.observed))
+            moments[1] += weights @ p**2
         self._stall.add(weights * (np.minimum(old[:, 1], _STALL_MOST) - _STALL * (y == 1)), self.n_rows)
         self.n_rows += len(y)
 
