@@ -162,7 +162,7 @@ def _least_bytes(scorer: Scorer, dtype: Dtype, plain: bool) -> int:
     forest, item = scorer.forest, np.dtype(dtype).itemsize
     n_weights = max(forest.n_leaves, int(np.count_nonzero(forest.values)))
     standard = forest.n_nodes * (21 + item) + n_weights * (6 + item)
-    return standard if plain else standard + forest.n_nodes * 16 + forest.values.size * 8
+    return standard if plain else standard + forest.n_nodes * 20 + forest.values.size * 8
 
 
 def _byte_size(model: ModelProto) -> int:

@@ -10,13 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from treelr_export.errors import TreeLRError
 from treelr_export.graph.nodes import ML, Graph
 from treelr_export.model.arrays import Array, Dtype, Floats, round_down
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.splits import Tests, distinct_tests
-
-MAX_SET_CELLS = 2**29
 
 
 def tree_margins(g: Graph, x: str, n_columns: int, forest: Forest, bias: Floats, dtype: Dtype) -> str:
@@ -56,20 +53,12 @@ def set_results(g: Graph, x: str, n_columns: int, forest: Forest, tests: Tests, 
     used = np.unique(tests.feature[tests.n_thresholds :]).tolist()
     searches, tables = [], []
     for feature in used:
-        sets = tests.sets_of(feature)
-        cuts, test, place = tests.flips(sets)
-        if len(cuts) * len(sets) > MAX_SET_CELLS:
-            raise TreeLRError(
-                f"One column has {len(sets):,} different category sets over {len(cuts):,} boundaries, which is too "
-                "large a table for an ONNX file. Pool its rare labels, or give it to the head instead of the trees."
-            )
-        flips = np.zeros((len(cuts) + 2, -(-len(sets) // 8)), np.uint8)
-        np.bitwise_xor.at(flips, (place + 1, test // 8), (128 >> test % 8).astype(np.uint8))
-        passed = np.bitwise_xor.accumulate(flips, axis=0)
-        passed[-1] = np.packbits(tests.missing_right[sets])
+        cuts, passed = tests.set_table(feature)
         distinct, row = np.unique(passed, axis=0, return_inverse=True)
         searches.append((cuts, row.ravel()))
-        tables.append(np.unpackbits(distinct, axis=1, count=len(sets)).astype(np.bool_))
+        tables.append(
+            np.unpackbits(distinct, axis=1, count=len(tests.sets_of(feature)), bitorder="little").astype(np.bool_)
+        )
     values = with_missing_as_nan(g, x, n_columns, [forest.features[feature] for feature in used], dtype)
     rows = search(g, values, searches, dtype)
     picks = g.split(rows, [1] * len(used))

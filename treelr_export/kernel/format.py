@@ -3,18 +3,19 @@
 The code is the same for all models, and the tables are the same for all CPUs. A change to anything here needs a new
 `VERSION`. That renames the operator, so a library that does not know the tables leaves the file on its standard body.
 
-Every engine starts by *binning*. A band holds up to 254 sorted cuts of one feature, and a value's rank in it is how
-many of them it exceeds, or 255 if it is missing. A threshold test is then `rank > k`. A set test is the exclusive or,
-over the feature's bands, of a bit looked up by rank; eight such tests share a byte.
+The block engine and the lanes start by *binning*. A band holds up to 254 sorted cuts of one feature, and a value's
+rank in it is how many of them it exceeds, or 255 if it is missing. A threshold test is then `rank > k`. A set test is
+the exclusive or, over the feature's bands, of a bit looked up by rank; eight such tests share a byte.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from treelr_export.kernel.isa import ISAS
 from treelr_export.model.arrays import Array, Dtype
+from treelr_export.model.forest import Feature
 
 VERSION = 1
 MAGIC = int.from_bytes(b"TLR1", "little")
@@ -26,63 +27,94 @@ BAND_CUTS, MISSING_RANK = 254, 255
 ZEROS, ONES = 0, 1  # the masks that no row and every row passes
 MASK_STEP = 8  # steps hold a mask's index times this, which an x86 address can scale to any vector size
 PIECE_LEAVES, GROUP_PIECES = 256, 16
-LANES, WALKERS = 128, 8
+MASK_OVERRUN = 16  # threshold tests are written this many at a time, so the masks of sets start as many later
+LANES = 128
+MISSING_KEY = 0xFFFFFFFF_00000000  # above the key of every number
 SLACK = 256  # bytes after the last section, as a vector may be loaded from a table shorter than itself
 
 MAX_BYTES = 2**31 - 1
 MAX_MARGINS = 2**15
-MAX_ROW_BYTES = 2**16
+MAX_ROW_BYTES = 2**26
+Count = TypeVar("Count", bound=Any)
 
 
 def _record(names: str, *rest: tuple[Any, ...]) -> Any:
     return np.dtype([(name, "<u4") for name in names.split()] + list(rest))
 
 
-BAND = _record(
-    "column n_levels "  # a binary search takes n_levels steps
-    "first_cut "  # in `cuts`: the search tree in heap order, then every 16th cut, then all cuts in order
+def _reader(names: str) -> Any:
+    """A record that reads a column, in which NaN and a closed interval are missing."""
+    return _record(f"column {names}", ("missing_low", "<f8"), ("missing_high", "<f8"))
+
+
+BAND = _reader(
+    "n_levels first_cut "  # in `cuts`, a search tree of n_levels in heap order
     "first_mask n_tests "  # test k is `rank > k`
-    "first_set n_sets "
-    "byte_left byte_right "  # the row's bytes that take its rank, with missing as 0 and as 255
-    "n_cuts",
-    ("missing_low", "<f8"),
-    ("missing_high", "<f8"),
+    "first_set n_sets"
 )
 SET = _record("group", ("bits", "u1", 256))  # bits[rank] is what this band adds to eight set tests
 GROUP = _record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
 STEP = _record("parent mask")  # a leaf is a candidate where its parent is one and the mask is set
 RUN = _record("n_trees first_output")
-NODE = _record("next", ("byte", "<u2"), ("bits", "u1"), ("cut", "u1"))  # go to next + (row[byte] & bits > cut)
+LANE_BAND = _reader(
+    "first_cut last "  # in `lane_cuts`, every 16th cut and then all of them; `last` starts their last 16
+    "byte_left byte_right"  # the row's bytes that take the rank, with missing as 0 and as 255; byte 0 is spare
+)
 LANE_STEP = np.dtype([(name, "u1", LANES) for name in ("byte", "cut", "slot")])
+PICK = _reader("")
+LOOKUP = _reader("first_cut n_cuts first_word n_words")  # n_words of bits for each rank, and then for missing
+# `where` is a byte offset into the row times 64, plus a shift. A leaf's `next` is itself, and its key is MISSING_KEY
+# plus its row of `values`.
+NODE = _record("next where", ("key", "<u8"))
 
 SECTIONS: Mapping[str, Any] = {
     "bias": np.dtype("<f4"),  # for each margin
+    # The block engine.
     "bands": BAND,  # in order of column
     "cuts": np.dtype("<u4"),  # values of the input's type, so a float64 takes two
     "sets": SET,
-    # The block engine.
     "missing_left": np.dtype("<u4"),  # for each mask of a threshold test: all ones if missing values fail it
     "groups": GROUP,
     "steps": STEP,  # by group, piece and leaf
     "weights": np.dtype("<f4"),  # by group, output, piece and leaf
-    # The row engines.
+    # Both row engines.
     "runs": RUN,  # consecutive trees that add to the same margins
     "values": np.dtype("<f4"),  # by tree, slot and output
-    "nodes": NODE,  # the roots first; a leaf points to itself
-    "node_slots": np.dtype("<u4"),  # the row of `values` for each leaf in `nodes`
+    # The lanes.
+    "lane_bands": LANE_BAND,
+    "lane_cuts": np.dtype("<u4"),
     "lane_counts": np.dtype("<u4"),  # the number of steps for each LANES trees
     "lane_steps": LANE_STEP,
     "lane_slots": np.dtype("<u4"),  # each tree's first row of `values`
+    # The walk. Its row holds the keys of the copied columns and the picks, twice, and then each look-up's words.
+    "picks": PICK,
+    "lookups": LOOKUP,
+    "lookup_cuts": np.dtype("<f8"),
+    "lookup_words": np.dtype("<u8"),
+    "nodes": NODE,  # the roots first
 }
 HEADER = _record(
     "magic item_size link n_columns "
     "n_offsets "  # 0, or n_margins if the last columns are to be added to the margins
-    "width n_trees n_set_groups "
-    "n_rank_bytes",  # a row's bytes are its ranks, then its groups of set tests
+    "width n_trees n_set_groups n_lane_bytes n_copied n_row_words",
     ("blocks_from", "<u4", len(ISAS)),  # the fewest rows that the block engine takes
     ("use_lanes", "<u4", len(ISAS)),  # which engine takes fewer: 1 for lanes, 0 for the walk
     *((f"{part}_{name}", "<u4") for name in SECTIONS for part in ("at", "n")),  # byte offset and item count
 )
+
+
+def reading(kind: Any, feature: Feature, dtype: Dtype, **fields: int) -> Array:
+    """One record of a kind that reads a column."""
+    record = np.zeros(1, kind)
+    record["missing_low"], record["missing_high"] = feature.missing_in(dtype)
+    for name, value in {"column": feature.column, **fields}.items():
+        record[name] = value
+    return record
+
+
+def key_bytes(n_values: Count) -> Count:
+    """The size of each copy of the walk's keys: whole vectors, and at least one."""
+    return (n_values // 8 + 1) * 64
 
 
 def operator_name(dtype: Dtype, *, labels: bool) -> str:

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Dtype, Ints, round_down
 from treelr_export.model.forest import Forest
+
+MAX_SET_CELLS = 2**29
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +39,25 @@ class Tests:
         ends = np.searchsorted(self.feature[self.n_thresholds :], [feature, feature + 1])
         return np.arange(*ends) + self.n_thresholds
 
-    def flips(self, sets: Ints) -> tuple[Array, Ints, Ints]:
-        """These set tests' sorted cuts; then, for each cut of each test, its test's place in `sets` and its own."""
+    def set_table(self, feature: int) -> tuple[Array, Array]:
+        """The sorted cuts of a feature's set tests, and which tests pass as bits of uint8, lowest bit first.
+
+        The table has a row for each number of cuts exceeded, and a last one for missing values.
+        """
+        sets = self.sets_of(feature)
         own = [self.set_cuts[test - self.n_thresholds] for test in sets]
         cuts, place = np.unique(np.concatenate(own), return_inverse=True)
-        return cuts, np.repeat(np.arange(len(sets)), [len(part) for part in own]), place
+        if len(cuts) * len(sets) > MAX_SET_CELLS:
+            raise TreeLRError(
+                f"One column has {len(sets):,} different category sets over {len(cuts):,} boundaries, which is too "
+                "large a table for an ONNX file. Pool its rare labels, or give it to the head instead of the trees."
+            )
+        test = np.repeat(np.arange(len(sets)), [len(part) for part in own])
+        flips = np.zeros((len(cuts) + 2, -(-len(sets) // 8)), np.uint8)
+        np.bitwise_xor.at(flips, (place + 1, test // 8), (1 << test % 8).astype(np.uint8))
+        passed = np.bitwise_xor.accumulate(flips, axis=0)
+        passed[-1] = np.packbits(self.missing_right[sets], bitorder="little")
+        return cuts, passed
 
 
 def distinct_tests(forest: Forest, dtype: Dtype) -> Tests:

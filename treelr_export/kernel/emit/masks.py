@@ -18,7 +18,7 @@ from typing import Any
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Record, Value, Variable, vector
-from treelr_export.kernel.emit.state import TILE_BYTES, Stage, cuts_of, is_missing
+from treelr_export.kernel.emit.state import TILE_BYTES, Stage, is_missing
 from treelr_export.kernel.isa import Isa
 
 
@@ -83,7 +83,7 @@ def _load_tile(b: Stage, first_column: Value, item: int) -> None:
 def _rank(b: Stage, band: Record, column: Value, item: int) -> None:
     simd, size = b.simd, b.simd.size
     floats, ints = (simd.of(F32), simd.of(I32)) if item == 4 else (simd.of(F64), simd.of(I64))
-    heap, n_levels = cuts_of(b.tables, band, item)[0], band["n_levels"]
+    heap, n_levels = b.tables.section("cuts") + band["first_cut"] * item, band["n_levels"]
 
     def search(values: Sequence[Value], nodes: Sequence[Variable], level: int) -> None:
         for x, node in zip(values, nodes, strict=True):
@@ -140,10 +140,10 @@ def _threshold_masks(b: Stage, band: Record) -> None:
 def _set_masks(b: Stage, band: Record, entry: Record) -> None:
     simd, table = b.simd, entry.address("bits")
     words, if_missing = b.area("indices"), (table + fmt.MISSING_RANK).load(I8)
-    for bound in b.cases(band["n_cuts"], (31, 63, 255)):
+    for n_levels in b.cases(band["n_levels"], (5, 6, 8)):
         with b.loop(0, b.n_words) as word:
             ranks = (b.area("ranks") + word * simd.size).load(simd.bytes)
-            found = b.select(ranks < fmt.MISSING_RANK, simd.lookup_bytes(table, bound + 1, ranks), if_missing)
+            found = b.select(ranks < fmt.MISSING_RANK, simd.lookup_bytes(table, 2**n_levels, ranks), if_missing)
             (words + word * simd.size).store(found)
     masks = b.area("masks") + (b.tables.first_set_mask + entry["group"] * 8) * simd.size
     for test, bits in enumerate(simd.transpose_bits([(words + word * simd.size).load(simd.ints) for word in range(8)])):

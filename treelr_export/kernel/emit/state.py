@@ -11,7 +11,7 @@ from treelr_export.kernel.simd import Simd
 
 POOL_SLOTS, CACHE_LINE = 64, 64
 TILE_BYTES = 16  # how much of each row the block engine transposes at a time
-AREAS = ("sums", "row", "reached", "columns", "ranks", "ladder", "candidates", "indices", "masks")
+AREAS = ("sums", "row", "reached", "moving", "columns", "ranks", "ladder", "candidates", "indices", "masks")
 
 # `allocate(context, size)` returns memory or null; `release(context, memory)` frees it.
 ALLOCATOR = np.dtype([("allocate", POINTER), ("release", POINTER), ("context", POINTER)])
@@ -52,15 +52,19 @@ class Tables:
 
     @property
     def first_set_mask(self) -> Value:
-        return self["n_missing_left"] + 16
+        return self["n_missing_left"] + fmt.MASK_OVERRUN
 
     @property
     def n_masks(self) -> Value:
         return self.first_set_mask + self["n_set_groups"] * 8
 
     @property
+    def key_bytes(self) -> Value:
+        return fmt.key_bytes(self["n_copied"] + self["n_picks"])
+
+    @property
     def n_row_bytes(self) -> Value:
-        return self["n_rank_bytes"] + self["n_set_groups"]
+        return self.key_bytes * 2 + self["n_row_words"] * 8
 
     @property
     def n_outputs(self) -> Value:
@@ -105,6 +109,7 @@ def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
         "sums": (tables["n_bias"] + 1) * sums_stride(isa),
         "row": tables.n_row_bytes + 256,
         "reached": (tables["n_trees"] + fmt.LANES) * 4,
+        "moving": tables["n_trees"] * 4,
         "columns": TILE_BYTES * isa.block_rows,
         "ranks": 8 * size,
         "ladder": 17 * size,
@@ -114,13 +119,6 @@ def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
     }
 
 
-def cuts_of(tables: Tables, band: Record, item: int) -> tuple[Value, Value, Value]:
-    """A band's cuts in heap order, every 16th of them, and all of them in order."""
-    heap = tables.section("cuts") + band["first_cut"] * item
-    coarse = heap + heap.b.maximum(1 << band["n_levels"], 16) * item
-    return heap, coarse, coarse + 16 * item
-
-
-def is_missing(band: Record, x: Value) -> Value:
+def is_missing(reader: Record, x: Value) -> Value:
     element = getattr(x.type, "element", x.type)
-    return ~(x < band["missing_low"].to(element)) & ~(x > band["missing_high"].to(element))
+    return ~(x < reader["missing_low"].to(element)) & ~(x > reader["missing_high"].to(element))

@@ -32,7 +32,7 @@ def emit_validate(module: Any) -> Builder:
         require("sections", tables[f"at_{name}"] >= end)
         end = tables[f"at_{name}"] + tables[f"n_{name}"] * dtype.itemsize
     require("sections", end + fmt.SLACK <= n_bytes)
-    for check in (_check_header, _check_bands, _check_blocks, _check_walk, _check_lanes):
+    for check in (_check_header, _check_bands, _check_blocks, _check_readers, _check_walk, _check_lanes):
         check(b, tables, require)
     b.ret(0)
     return b
@@ -48,7 +48,9 @@ def _check_header(b: Builder, tables: Tables, require: Require) -> None:
         tables["link"].differs(fmt.LOGISTIC) | n_margins.equals(1),
         tables["n_offsets"].equals(0) | tables["n_offsets"].equals(n_margins),
         tables["n_offsets"] <= tables["n_columns"],
-        tables["n_rank_bytes"] > 0,
+        tables["n_copied"] <= tables["n_columns"],
+        tables["n_set_groups"] <= tables["n_row_words"] * 8,
+        tables["n_row_words"] <= tables["n_lookup_words"],
         tables.n_row_bytes <= fmt.MAX_ROW_BYTES,
         tables["n_missing_left"] > fmt.ONES,
         *(tables.for_isa("use_lanes", isa).equals(0) | (tables["n_lane_counts"] > 0) for isa in ISAS),
@@ -60,8 +62,8 @@ def _check_bands(b: Builder, tables: Tables, require: Require) -> None:
     n_sets = b.variable(0)
     with b.loop(0, tables["n_bands"]) as index:
         band = tables.record("bands", index)
-        require("bands", band["n_levels"] - 1 < 8, band["n_cuts"] <= fmt.BAND_CUTS)
-        n_stored = b.maximum(1 << band["n_levels"], 16) + 32 + band["n_cuts"] // 16 * 16
+        require("bands", band["n_levels"] - 1 < 8)
+        n_stored = b.maximum(1 << band["n_levels"], 16)
         n_sets.value += band["n_sets"]
         require(
             "bands",
@@ -71,8 +73,6 @@ def _check_bands(b: Builder, tables: Tables, require: Require) -> None:
             band["first_mask"] + band["n_tests"] <= tables["n_missing_left"],
             band["first_set"] + band["n_sets"] <= tables["n_sets"],
             n_sets.value <= tables["n_sets"],
-            band["byte_left"] < tables["n_rank_bytes"],
-            band["byte_right"] < tables["n_rank_bytes"],
         )
     with b.loop(0, tables["n_sets"]) as index:
         require("sets", tables.record("sets", index)["group"] < tables["n_set_groups"])
@@ -110,18 +110,32 @@ def _check_walk(b: Builder, tables: Tables, require: Require) -> None:
         run = tables.record("runs", index)
         require("runs", run["n_trees"] > 0, run["first_output"] + tables["width"] <= tables["n_bias"])
         n_trees.value += run["n_trees"]
-    n_roots = (tables["n_trees"] + (fmt.WALKERS - 1)) // fmt.WALKERS * fmt.WALKERS
-    require(
-        "nodes", n_trees.value.equals(tables["n_trees"]), n_roots <= n_nodes, tables["n_node_slots"].equals(n_nodes)
-    )
+    require("nodes", n_trees.value.equals(tables["n_trees"]), n_trees.value <= n_nodes)
     with b.loop(0, n_nodes) as index:
         node = tables.record("nodes", index)
-        is_leaf = node["next"].equals(index) & node["cut"].equals(255)
+        for is_leaf in b.branches(node["next"].equals(index)):
+            if is_leaf:
+                has_values = (node["key"] - fmt.MISSING_KEY + 1) * tables["width"] <= tables["n_values"]
+                require("nodes", node["where"].equals(0), node["key"] >= fmt.MISSING_KEY, has_values)
+            else:
+                in_row = (node["where"] >> 6) + 8 <= tables.n_row_bytes
+                require("nodes", node["next"] > index, node["next"] + 1 < n_nodes, in_row)
+
+
+def _check_readers(b: Builder, tables: Tables, require: Require) -> None:
+    with b.loop(0, tables["n_picks"]) as index:
+        require("picks", tables.record("picks", index)["column"] < tables["n_columns"])
+    n_words = b.variable(0)
+    with b.loop(0, tables["n_lookups"]) as index:
+        lookup = tables.record("lookups", index)
+        n_words.value += lookup["n_words"]
         require(
-            "nodes",
-            is_leaf | ((node["next"] > index) & (node["next"] + 1 < n_nodes)),
-            node["byte"] < tables.n_row_bytes,
-            (tables.section("node_slots").get("u4", index) + 1) * tables["width"] <= tables["n_values"],
+            "lookups",
+            lookup["column"] < tables["n_columns"],
+            lookup["n_cuts"] > 0,
+            lookup["first_cut"] + lookup["n_cuts"] <= tables["n_lookup_cuts"],
+            n_words.value <= tables["n_row_words"],
+            lookup["first_word"] + (lookup["n_cuts"] + 2) * lookup["n_words"] <= tables["n_lookup_words"],
         )
 
 
@@ -129,7 +143,15 @@ def _check_lanes(b: Builder, tables: Tables, require: Require) -> None:
     n_groups, n_steps = tables["n_lane_counts"], b.variable(0)
     with b.when(n_groups > 0):
         filled = n_groups.equals((tables["n_trees"] + (fmt.LANES - 1)) // fmt.LANES)
-        require("lanes", filled, tables["n_lane_slots"].equals(n_groups * fmt.LANES), tables["n_rank_bytes"] <= 256)
+        require("lanes", filled, tables["n_lane_slots"].equals(n_groups * fmt.LANES))
+    with b.loop(0, tables["n_lane_bands"]) as index:
+        band = tables.record("lane_bands", index)
+        require(
+            "lanes",
+            band["column"] < tables["n_columns"],
+            (band["first_cut"] + band["last"] + 32) * tables["item_size"] <= tables["n_lane_cuts"] * 4,
+            (band["byte_left"] | band["byte_right"]) < 256,
+        )
     with b.loop(0, n_groups) as group:
         count = tables.section("lane_counts").get("u4", group)
         require("lanes", count < 256, n_steps.value + count <= tables["n_lane_steps"])

@@ -2,12 +2,11 @@
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.isa import ISAS
-from treelr_export.kernel.pack.bands import Binning
 from treelr_export.model.arrays import Array
 from treelr_export.model.forest import Forest
 
 
-def choose_engines(forest: Forest, binning: Binning, sections: dict[str, Array]) -> dict[str, list[int]]:
+def choose_engines(forest: Forest, fields: dict[str, int], sections: dict[str, Array]) -> dict[str, list[int]]:
     """The header's `blocks_from` and `use_lanes`."""
     return {
         "blocks_from": [32 if "groups" in sections else fmt.NEVER for _ in ISAS],

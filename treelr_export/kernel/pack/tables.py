@@ -9,9 +9,10 @@ from treelr_export.kernel import format as fmt
 from treelr_export.kernel.pack.bands import pack_bands
 from treelr_export.kernel.pack.costs import choose_engines
 from treelr_export.kernel.pack.pieces import pack_pieces
-from treelr_export.kernel.pack.slots import pack_slots
+from treelr_export.kernel.pack.rows import RowPacker
 from treelr_export.model.arrays import Array, Dtype, Floats
 from treelr_export.model.forest import Forest
+from treelr_export.model.splits import distinct_tests
 
 Engine: TypeAlias = Literal["blocks", "lanes", "walk"]
 
@@ -20,13 +21,20 @@ def pack(
     forest: Forest, bias: Floats, *, n_columns: int, dtype: Dtype, link: int = fmt.IDENTITY, offsets: bool = False
 ) -> Array:
     """The tables, as uint8. With `offsets`, the last of the `n_columns` are added to the margins, one to each."""
-    binning = pack_bands(forest, dtype)
-    if len(bias) > fmt.MAX_MARGINS or binning.n_rank_bytes + binning.n_set_groups > fmt.MAX_ROW_BYTES:
+    tests = distinct_tests(forest, dtype)
+    bands, n_set_groups, masks = pack_bands(forest, tests, dtype)
+    rows = RowPacker(forest, tests, dtype)
+    (lanes, n_lane_bytes), (walk, n_copied) = rows.lanes(), rows.walk(n_columns)
+    n_row_words = int(walk["lookups"]["n_words"].sum())
+    if (
+        len(bias) > fmt.MAX_MARGINS
+        or 2 * fmt.key_bytes(n_copied + len(walk["picks"])) + 8 * n_row_words > fmt.MAX_ROW_BYTES
+    ):
         raise TreeLRError(
-            f"The model is past the kernel's limits of {fmt.MAX_MARGINS:,} outputs, about 32,000 features in use and "
-            "500,000 distinct category sets. Export it with --plain, for onnxruntime's own operators."
+            f"The model is past the kernel's limits of {fmt.MAX_MARGINS:,} outputs and 4 million features in use. "
+            "Export it with --plain, for onnxruntime's own operators."
         )
-    sections = {"bias": bias} | binning.sections | pack_pieces(forest, binning.mask) | pack_slots(forest, binning)
+    sections = {"bias": bias} | bands | pack_pieces(forest, masks) | rows.values() | lanes | walk
     fields = {
         "item_size": np.dtype(dtype).itemsize,
         "link": link,
@@ -34,10 +42,12 @@ def pack(
         "n_offsets": len(bias) if offsets else 0,
         "width": forest.width,
         "n_trees": forest.n_trees,
-        "n_set_groups": binning.n_set_groups,
-        "n_rank_bytes": binning.n_rank_bytes,
+        "n_set_groups": n_set_groups,
+        "n_lane_bytes": n_lane_bytes,
+        "n_copied": n_copied,
+        "n_row_words": n_row_words,
     }
-    return fmt.serialize(fields | choose_engines(forest, binning, sections), sections)
+    return fmt.serialize(fields | choose_engines(forest, fields, sections), sections)
 
 
 def engines_of(tables: Array) -> list[Engine]:
