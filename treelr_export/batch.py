@@ -13,7 +13,7 @@ import pyarrow as pa
 from treelr_export.errors import TreeLRError
 from treelr_export.files.delimited import Block
 from treelr_export.files.table_writer import writing_table
-from treelr_export.files.tables import Progress, open_table
+from treelr_export.files.tables import Kind, Progress, open_table
 from treelr_export.graph.signature import ModelLike, columns_of, load_model
 from treelr_export.model.columns import Rows
 from treelr_export.predictor import Predictor
@@ -53,7 +53,10 @@ def score_file(
     predictor = Predictor(proto, threads)
     table = open_table(rows, header=header, hints=[*predictor.signature.names, *keep])
     keep = list(dict.fromkeys(table.find(keep)))
-    blocks = stream_rows(table, columns_of(proto), named=predictor.signature.named, beside=[(k, "text") for k in keep])
+    beside: list[tuple[str, Kind]] = [(name, "text") for name in keep]
+    blocks = stream_rows(
+        table, columns_of(proto), named=predictor.signature.named, beside=beside, ids=predictor.label_ids
+    )
     inputs = [rows, model] if isinstance(model, str | os.PathLike) else [rows]
     n_rows = 0
     with writing_table(output, inputs=inputs) as write, closing(_read_ahead(blocks)) as ahead:

@@ -11,11 +11,11 @@ from onnx import ModelProto
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.parts import Parts, cut_at_operator
-from treelr_export.graph.signature import Signature
+from treelr_export.graph.signature import LABEL_IDS, Signature
 from treelr_export.kernel.pack.tables import engines_of, forcing
 from treelr_export.kernel.runtime import Kernel
 from treelr_export.model.arrays import Array
-from treelr_export.model.columns import Rows
+from treelr_export.model.columns import LabelIds, Rows
 from treelr_export.sessions import open_session
 
 Outputs: TypeAlias = dict[str, Array]
@@ -38,6 +38,8 @@ class _Session:
 
 
 class StockEngine:
+    label_ids: tuple[LabelIds, ...] = ()  # it takes the labels themselves
+
     def __init__(self, proto: ModelProto, signature: Signature, threads: int) -> None:
         self._signature, self._session = signature, _Session(proto, threads)
 
@@ -55,7 +57,11 @@ class KernelEngine:
         self._signature, self._sums, self._threads = signature, parts.sums, threads
         self._front, self._tail = (part and _Session(part, threads) for part in (parts.front, parts.tail))
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
-        self.kernel = Kernel(parts.tables, signature.dtype)
+        self.kernel, self.label_ids, self._read_text = (
+            Kernel(parts.tables, signature.dtype),
+            parts.label_ids,
+            parts.read_text,
+        )
         self.is_whole_model = parts.front is None and parts.sums == signature.scores
         if parts.sums == signature.scores and signature.classes and self.kernel.n_outputs != len(signature.classes):
             raise TreeLRError("The kernel tables in this model are damaged (classes). Export the model again.")
@@ -80,14 +86,22 @@ class KernelEngine:
 
     def _run(self, rows: Rows, *, tail: bool) -> Outputs:
         feed = self._signature.feed(rows)
+        if self._read_text:
+            feed[LABEL_IDS] = self._ids_of(rows.text)
         (matrix,) = self._front(feed).values() if self._front else (feed["X"],)
         outputs = {self._sums: self._kernel_scores(matrix)}
         return outputs | self._tail(feed | outputs) if tail and self._tail else outputs
 
+    def _ids_of(self, text: Array) -> Array:
+        if text.dtype == object:
+            return np.column_stack([self.label_ids[place](text[:, place].tolist()) for place in self._read_text])
+        return text if len(self._read_text) == text.shape[1] else text[:, self._read_text]
+
     def _kernel_scores(self, matrix: Array) -> Array:
         n_tasks = min(self._threads, len(matrix) // _TASK_ROWS)
         if self._pool is None or n_tasks < 2:
-            return self.kernel.scores(matrix)
+            quick = self.kernel.try_scores(matrix)
+            return self.kernel.scores(matrix) if quick is None else quick
         scores = np.empty((len(matrix), self.kernel.n_outputs), np.float32)
         size = -(-len(matrix) // (n_tasks * 512)) * 512
         own, *others = (slice(start, start + size) for start in range(0, len(matrix), size))

@@ -1,6 +1,7 @@
 """From a fitted model to a graph that is proved to agree with it."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,7 @@ from treelr_export.model.arrays import Dtype, round_down
 from treelr_export.model.prune import prune
 from treelr_export.model.scorer import LabelTerm, Scorer
 from treelr_export.model_hash import model_hash
+from treelr_export.parity.bounds import ABSOLUTE
 from treelr_export.parity.check import Progress, check_parity
 from treelr_export.parity.comparison import RoundingError
 from treelr_export.parity.edge_rows import EdgeRows
@@ -56,7 +58,7 @@ class Export:
         if after < before:
             found.append(f"pruned from {before:,} to {after:,} nodes, which changes no score")
         if self.widened:
-            found.append("summed in higher precision, which is slower, because float32 missed the parity bound")
+            found.append("summed in higher precision, which is slower, because float32 came too near the parity bound")
         fields = [("Found", found), *Interface.of(self.proto).fields(), ("Missing", [self.missing])]
         fields += self.parity.fields()
         if self.latency:
@@ -123,11 +125,17 @@ def export_model(
         n_nodes = source.scorer.forest.n_nodes, scorer.forest.n_nodes
         return Export(proto, source.found, source.missing, parity, n_nodes, widened)
 
-    try:
-        return attempt(scorer, edges, widened=False)
-    except RoundingError:
-        pass  # leaving the handler frees the first graph's sessions
-    return attempt(scorer, _edge_rows(source.scorer, edges.dtype), widened=True)
+    def error_of(export: Export) -> float:
+        return export.parity.worst_relative_error if scorer.classes is None else export.parity.worst_error
+
+    quick = None
+    with suppress(RoundingError):
+        quick = attempt(scorer, edges, widened=False)
+    # Past half the bound on the rows that were tried, other rows might pass it. Unless the error is the library's own.
+    if quick and error_of(quick) <= ABSOLUTE / 2:
+        return quick
+    wide = attempt(scorer, _edge_rows(source.scorer, edges.dtype), widened=True)
+    return quick if quick and error_of(wide) > error_of(quick) / 2 else wide
 
 
 def to_onnx(
@@ -246,6 +254,7 @@ def _source_metadata(source: Source) -> dict[str, Any]:
         "found": list(source.found),
         "libraries": dict(sorted({**source.libraries, "treelr-export": version("treelr-export")}.items())),
         "missing": source.missing,
+        "absent": source.absent,
         "judged_by": source.judged_by,
     }
 

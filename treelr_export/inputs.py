@@ -7,17 +7,28 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.files.names import model_columns
 from treelr_export.model.arrays import Array
-from treelr_export.model.columns import Rows
+from treelr_export.model.columns import LabelIds, Rows
 
 _NUMERIC_KINDS = "fiub"
 _EXACT_INTEGERS = {2: 2.0**11, 4: 2.0**24}  # by a float's size in bytes; 2**53 for the rest
+_CODED_FROM = 512  # rows; from here it pays to find an Arrow column's distinct labels first
+
+
+class _Coded(NamedTuple):
+    """A column of text as its distinct labels, and each cell's place among them. -1 is missing."""
+
+    labels: list[str]
+    codes: Array
+
+
+_Cells: TypeAlias = "Array | _Coded"
 
 
 def to_rows(
@@ -28,12 +39,14 @@ def to_rows(
     named: bool = True,
     absent: float = 0.0,
     first_row: int = 0,
+    ids: Sequence[LabelIds] = (),
 ) -> Rows:
     """Rows for a model that reads `names`, of which those in `text` hold labels.
 
     Tables are matched by name and arrays by position. Numbers stay float32 if all are, and are float64 otherwise;
     they may be column-major, and may share memory with `X`. `absent` is the value of a cell that a sparse matrix
-    does not store, and `first_row` is the number that messages give to the first row.
+    does not store, and `first_row` is the number that messages give to the first row. With `ids`, one for each
+    text column, the text comes back as their numbers, which spares a column of categories from being spelled out.
     """
     if type(X) is not np.ndarray:
         if isinstance(X, Rows):
@@ -43,7 +56,7 @@ def to_rows(
             places = _places(tuple(names), found, named)
             if not text and (matrix := _uniform_matrix(X, places)) is not None:
                 return Rows(matrix, np.empty((n_rows, 0), object))
-            return _gather(lambda index: column(places[index]), n_rows, names, text, first_row)
+            return _gather(lambda index: column(places[index]), n_rows, names, text, first_row, ids)
         X = _array(X, absent, keep_objects=bool(text))
     if X.ndim != 2 or X.shape[1] != len(names):
         one_row = " For a single row, pass [row]." if X.shape == (len(names),) else ""
@@ -52,7 +65,7 @@ def to_rows(
             f"Pass a table, or an array of shape (n_rows, {len(names)}).{one_row}"
         )
     if text or X.dtype.kind not in _NUMERIC_KINDS:
-        return _gather(lambda index: X[:, index], len(X), names, text, first_row)
+        return _gather(lambda index: X[:, index], len(X), names, text, first_row, ids)
     return Rows(X if X.dtype == np.float32 else X.astype(np.float64, copy=False), np.empty((len(X), 0), object))
 
 
@@ -69,10 +82,12 @@ def _is_pandas(X: Any) -> bool:
     return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
 
 
-def _table(X: Any) -> tuple[tuple[str, ...], int, Callable[[int], Array]] | None:
+def _table(X: Any) -> tuple[tuple[str, ...], int, Callable[[int], _Cells]] | None:
     """A table's names, its length, and a function from a place to that column. None if `X` has no names."""
     if _is_pandas(X):
-        return tuple(map(str, X.columns.tolist())), len(X), lambda place: _from_pandas(X.iloc[:, place])
+        keys = X.columns.tolist()
+        series = (lambda place: X[keys[place]]) if X.columns.is_unique else (lambda place: X.iloc[:, place])
+        return tuple(map(str, keys)), len(X), lambda place: _from_pandas(series(place).array)
     if hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):
         import pyarrow as pa
 
@@ -101,28 +116,41 @@ def _uniform_matrix(X: Any, places: list[int]) -> Array | None:
     return matrix if places == sorted(places) else matrix[:, places]
 
 
-def _from_pandas(series: Any) -> Array:
-    if isinstance(series.dtype, np.dtype):
-        return np.asarray(series)
-    if series.dtype.name == "category":
-        labels, codes = _from_pandas(series.cat.categories), series.cat.codes.to_numpy()
-        if codes.min(initial=0) < 0:  # the code of a missing cell is -1, the last label
-            labels = np.append(labels if labels.dtype.kind == "f" else labels.astype(object), np.float32("nan"))
-        return np.asarray(labels[codes])
-    if series.dtype.kind == "f":
-        floats = getattr(series.dtype, "numpy_dtype", np.float64)
-        return np.asarray(series.to_numpy(dtype=floats, na_value=np.nan))
-    return _masked(series) if series.dtype.kind in "iub" else np.asarray(series.to_numpy(dtype=object, na_value=None))
+def _from_pandas(array: Any) -> _Cells:
+    kind = type(array).__name__
+    if kind == "Categorical":
+        labels = array.categories
+        if labels.inferred_type == "string" and len(labels) <= max(len(array), _CODED_FROM):
+            return _Coded(np.asarray(labels.array).tolist(), array.codes)
+        present = array.codes >= 0
+        cells = _spelled_out(_from_pandas(labels.array.take(array.codes[present])))
+        if present.all():
+            return cells
+        filled = np.full(len(array), np.nan, cells.dtype if cells.dtype.kind == "f" else object)
+        filled[present] = cells
+        return filled
+    if kind == "ArrowStringArray":
+        return _from_arrow(array.__arrow_array__())
+    if kind == "NumpyExtensionArray" or isinstance(array.dtype, np.dtype):
+        return np.asarray(array)
+    if array.dtype.kind == "f":
+        floats = getattr(array.dtype, "numpy_dtype", np.float64)
+        return np.asarray(array.to_numpy(dtype=floats, na_value=np.nan))
+    return _masked(array) if array.dtype.kind in "iub" else np.asarray(array.to_numpy(dtype=object, na_value=None))
 
 
-def _masked(series: Any) -> Array:
+def _spelled_out(cells: _Cells) -> Array:
+    return np.array([*cells.labels, ""], object)[cells.codes] if isinstance(cells, _Coded) else cells
+
+
+def _masked(array: Any) -> Array:
     """Integers with gaps, kept as integers: as floats, long IDs would lose digits."""
-    missing = np.asarray(series.isna())
-    dtype = getattr(series.dtype, "numpy_dtype", object)
-    return np.ma.masked_array(series.to_numpy(dtype=dtype, na_value=False if series.dtype.kind == "b" else 0), missing)
+    missing = np.asarray(array.isna())
+    dtype = getattr(array.dtype, "numpy_dtype", object)
+    return np.ma.masked_array(array.to_numpy(dtype=dtype, na_value=False if array.dtype.kind == "b" else 0), missing)
 
 
-def _from_arrow(column: Any) -> Array:
+def _from_arrow(column: Any) -> _Cells:
     import pyarrow as pa
 
     if pa.types.is_dictionary(column.type):
@@ -130,7 +158,12 @@ def _from_arrow(column: Any) -> Array:
         labels = pa.large_string() if pa.types.is_string_view(column.type.value_type) else column.type.value_type
         column = pa.chunked_array([chunk.dictionary.cast(labels).take(chunk.indices) for chunk in chunks], labels)
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        return np.asarray(column.fill_null("") if column.null_count else column)
+        column = column.fill_null("") if column.null_count else column
+        if len(column) < _CODED_FROM or 2 * len(column[:_CODED_FROM].unique()) > _CODED_FROM:
+            return np.asarray(column)
+        coded = column.dictionary_encode()
+        coded = coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded
+        return _Coded(np.asarray(coded.dictionary).tolist(), np.asarray(coded.indices))
     if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
         filled = column.fill_null(pa.scalar(0).cast(column.type))
         return np.ma.masked_array(np.asarray(filled), np.asarray(column.is_null()))
@@ -159,17 +192,27 @@ def _array(X: Any, absent: float, keep_objects: bool) -> Array:
 
 
 def _gather(
-    column: Callable[[int], Array], n_rows: int, names: Sequence[str], text: Collection[str], first_row: int
+    column: Callable[[int], _Cells],
+    n_rows: int,
+    names: Sequence[str],
+    text: Collection[str],
+    first_row: int,
+    ids: Sequence[LabelIds],
 ) -> Rows:
     text = set(text)
-    numeric = [_numbers(column(i), name, first_row) for i, name in enumerate(names) if name not in text]
+    numeric = [_numbers(_spelled_out(column(i)), name, first_row) for i, name in enumerate(names) if name not in text]
     single = all(cells.dtype == np.float32 for cells in numeric)
     numbers = np.empty((n_rows, len(numeric)), np.float32 if single else np.float64, order="F")
-    for place, cells in enumerate(numeric):
-        numbers[:, place] = cells
-    labels = np.empty((n_rows, len(names) - len(numeric)), object)
+    for place, values in enumerate(numeric):
+        numbers[:, place] = values
+    labels = np.empty((n_rows, len(names) - len(numeric)), np.int64 if ids else object)
     for place, index in enumerate(i for i, name in enumerate(names) if name in text):
-        labels[:, place] = _labels(column(index), names[index], first_row)
+        cells = column(index)
+        if isinstance(cells, _Coded):
+            labels[:, place] = ids[place]([*cells.labels, ""])[cells.codes] if ids else _spelled_out(cells)
+        else:
+            spelled = _labels(cells, names[index], first_row)
+            labels[:, place] = ids[place](spelled) if ids else spelled
     return Rows(numbers, labels)
 
 

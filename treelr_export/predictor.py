@@ -9,7 +9,7 @@ from treelr_export.engines import KernelEngine, Outputs, StockEngine
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.parts import cut_at_operator
 from treelr_export.graph.signature import ModelLike, Signature, load_model
-from treelr_export.inputs import to_rows
+from treelr_export.inputs import is_sparse, to_rows
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Rows
 
@@ -34,6 +34,7 @@ class Predictor:
             if parts
             else StockEngine(proto, self.signature, self.threads)
         )
+        self.label_ids = self._engine.label_ids  # for `to_rows`, where a caller makes its own Rows
         self._quick: Callable[[object], Array | None] = _decline
         if isinstance(self._engine, KernelEngine) and self._engine.is_whole_model and not self.signature.text:
             self._quick = self._engine.kernel.try_scores if threads == 1 else self._engine.try_scores
@@ -72,8 +73,15 @@ class Predictor:
         return self._engine.scores(self._rows(X))
 
     def _rows(self, X: Any) -> Rows:
-        own = self.signature
-        return X if isinstance(X, Rows) else to_rows(X, names=own.names, text=own.text, named=own.named)
+        own, absent = self.signature, 0.0
+        if is_sparse(X) and (stated := own.source.get("absent", "zero")) != "zero":
+            if stated != "missing":
+                raise TreeLRError(
+                    "This model's XGBoost trees were fitted on dense rows, and would take the absent cells of a sparse "
+                    "matrix for missing where its other parts take them for 0. Pass a dense array."
+                )
+            absent = np.nan
+        return to_rows(X, names=own.names, text=own.text, named=own.named, absent=absent, ids=self.label_ids)
 
 
 def _decline(_: object) -> None:

@@ -93,6 +93,10 @@ class _Task:
         own = predictor.signature
         for batch in batches:
             features = pa.RecordBatch.from_arrays([batch.column(place) for place in self.read], own.names)
-            added = score_columns(predictor, to_rows(features, names=own.names, text=own.text), beside=self.kept_names)
+            added = score_columns(
+                predictor,
+                to_rows(features, names=own.names, text=own.text, ids=predictor.label_ids),
+                beside=self.kept_names,
+            )
             kept = [batch.column(place) for place in self.kept]
             yield pa.RecordBatch.from_arrays([*kept, *added.values()], [*self.kept_names, *added])

@@ -10,11 +10,16 @@ from treelr_export.files.delimited import Block
 from treelr_export.files.names import model_columns, numbered
 from treelr_export.files.tables import Kind, TableFile, open_table, reading
 from treelr_export.inputs import to_rows
-from treelr_export.model.columns import Column, Rows
+from treelr_export.model.columns import Column, LabelIds, Rows
 
 
 def stream_rows(
-    table: TableFile, columns: Sequence[Column], *, named: bool = True, beside: Sequence[tuple[str, Kind]] = ()
+    table: TableFile,
+    columns: Sequence[Column],
+    *,
+    named: bool = True,
+    beside: Sequence[tuple[str, Kind]] = (),
+    ids: Sequence[LabelIds] = (),
 ) -> Iterator[tuple[Rows, Block]]:
     """Blocks of rows in constant memory, each with the columns `beside` them, such as IDs or a target."""
     extra = list(zip(table.find(name for name, _ in beside), (kind for _, kind in beside), strict=True))
@@ -25,7 +30,7 @@ def stream_rows(
     for block in table.blocks([*zip(found, kinds, strict=True), *extra]):
         batch = pa.RecordBatch.from_arrays(block.columns[: len(found)], found)
         with reading(table.path):
-            rows = to_rows(batch, names=found, text=text, first_row=int(block.rows[0]) if len(batch) else 1)
+            rows = to_rows(batch, names=found, text=text, ids=ids, first_row=int(block.rows[0]) if len(batch) else 1)
         yield rows, Block(block.columns[len(found) :], block.rows, block.done)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.nodes import ML, Graph, ints
-from treelr_export.graph.signature import LABELS_OF
+from treelr_export.graph.signature import LABEL_IDS, LABELS_OF
 from treelr_export.model.arrays import Array, Dtype, Floats, Ints, offsets
 from treelr_export.model.columns import UNSEEN, positions
 from treelr_export.model.evaluate import term_margins
@@ -84,7 +84,8 @@ class Front:
             ids.append(self._encode(own, {"keys_strings": keys}, first + places, first + len(labels)))
             self.g.nodes[-1].name = LABELS_OF + self.scorer.columns[column].name
             first += len(labels) + 1
-        return self.g.join(ids)
+        self.g.rename(self.g.join(ids), LABEL_IDS)
+        return LABEL_IDS
 
     def _encode(self, x: str, keys: dict[str, Array], values: Ints, otherwise: int) -> str:
         attributes = {**keys, "values_int64s": values, "default_int64": otherwise}

@@ -8,13 +8,18 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.nodes import value_info
-from treelr_export.graph.signature import Signature
+from treelr_export.graph.signature import LABEL_IDS, Signature, label_encoders
 from treelr_export.kernel import format as fmt
 from treelr_export.model.arrays import Array
+from treelr_export.model.columns import LabelIds
 
 
 @dataclass(frozen=True, eq=False)
 class Parts:
+    """The halves take X and the ids of the labels. Looking those up in Python is several times quicker."""
+
+    label_ids: tuple[LabelIds, ...]  # for each text column
+    read_text: list[int]  # the text columns whose ids the halves take
     front: ModelProto | None  # from the inputs to the operator's matrix; None where that is X itself
     tables: Array
     sums: str  # the name of the operator's first output
@@ -30,9 +35,16 @@ def cut_at_operator(proto: ModelProto, signature: Signature) -> Parts | None:
     stored = [tensor for tensor in proto.graph.initializer if [tensor.name] == node.input[1:]]
     if not stored or not node.output:
         raise TreeLRError("The kernel tables in this model are damaged (absent). Export the model again.")
-    x, sums, inputs = node.input[0], node.output[0], list(proto.graph.input)
+    x, sums, inputs = (
+        node.input[0],
+        node.output[0],
+        [proto.graph.input[0], value_info(LABEL_IDS, np.int64, ["N", None])],
+    )
+    encoders = label_encoders(proto)
     later = [output for output in proto.graph.output if output.name not in (sums, "label")]
     return Parts(
+        label_ids=tuple(LabelIds(*encoders.get(name, ((), 1))) for name in signature.text),
+        read_text=[place for place, name in enumerate(signature.text) if name in encoders],
         front=None if x == "X" else _extract(proto, inputs, [value_info(x, signature.dtype, None)]),
         tables=np.frombuffer(stored[0].raw_data, np.uint8),
         sums=sums,

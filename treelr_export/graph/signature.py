@@ -20,6 +20,7 @@ from treelr_export.model.scorer import ClassLabel
 
 FORMAT_VERSION = 1
 LABELS_OF = "labels of "  # with a column's name, the name of the node that looks up its labels
+LABEL_IDS = "label_ids"  # the value that holds those nodes' outputs side by side
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 
 
@@ -39,14 +40,25 @@ def load_model(model: ModelLike) -> ModelProto:
     return model
 
 
+def label_encoders(proto: ModelProto) -> dict[str, tuple[tuple[str, ...], int]]:
+    """For each text column that the graph reads, its labels and the id of an unseen one.
+
+    The labels' own ids run up to that one, with the id of an empty cell between.
+    """
+    encoders = {}
+    for node in proto.graph.node:
+        if node.name.startswith(LABELS_OF):
+            keys = takewhile(bool, (key for attribute in node.attribute for key in attribute.strings))
+            unseen = sum(attribute.i for attribute in node.attribute if attribute.name == "default_int64")
+            encoders[node.name.removeprefix(LABELS_OF)] = tuple(key.decode(errors="replace") for key in keys), unseen
+    return encoders
+
+
 def columns_of(proto: ModelProto) -> tuple[Column, ...]:
     """The file's columns in the source model's order, each text column with the labels that the graph knows."""
     signature = Signature.of(proto)
     labels: dict[str, tuple[str, ...]] = dict.fromkeys(signature.text, ())
-    for node in proto.graph.node:
-        if node.name.startswith(LABELS_OF):
-            keys = takewhile(bool, (key for attribute in node.attribute for key in attribute.strings))
-            labels[node.name.removeprefix(LABELS_OF)] = tuple(key.decode(errors="replace") for key in keys)
+    labels |= {name: own for name, (own, _) in label_encoders(proto).items()}
     return tuple(Column(name, labels.get(name)) for name in signature.names)
 
 

@@ -1,12 +1,13 @@
 """The columns that a model reads, and rows of them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, repeat
 
 import numpy as np
 
-from treelr_export.model.arrays import Array, Floats
+from treelr_export.model.arrays import Array, Floats, Ints
 
 UNSEEN = -1.0
 
@@ -30,12 +31,22 @@ class Column:
         return {label: float(code) for code, label in enumerate(self.labels or ())} | {"": np.nan}
 
 
+class LabelIds:
+    """Numbers for a text column's cells: its labels in order, then an empty cell, and `unseen` for any other."""
+
+    def __init__(self, labels: Sequence[str], unseen: int) -> None:
+        self._ids, self._unseen = dict(zip((*labels, ""), count(unseen - len(labels) - 1))), unseen
+
+    def __call__(self, cells: Collection[str]) -> Ints:
+        return np.fromiter(map(self._ids.get, cells, repeat(self._unseen)), np.int64, len(cells))
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Rows as the graph takes them: the numeric columns in order, and the text columns in order."""
 
     numbers: Array  # float32 or float64, (n_rows, n_numeric); NaN is missing
-    text: Array  # object holding str, (n_rows, n_text); "" is missing
+    text: Array  # object holding str, (n_rows, n_text); "" is missing. Only for a Predictor, it may hold `LabelIds`
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -40,6 +40,7 @@ def ensemble_source(ensemble: Ensemble) -> Source:
         libraries=ensemble.libraries,
         missing=ensemble.missing,
         named=ensemble.named,
+        absent="missing" if "xgboost" in ensemble.libraries else "zero",
     )
 
 
@@ -99,6 +100,9 @@ def assemble(
     if trace.doubts:
         judged_by = "its parts, each run by its own library"
     source = Source(scorer, judge, tuple(trace.found), judged_by, trace.libraries, missing, inputs.named)
+    if "xgboost" in trace.libraries and not trace.given.sparse:
+        alone = not scorer.terms and all(placed.table.is_input for placed in inputs.placed)
+        source = replace(source, absent="missing" if alone else "unclear")
 
     def judged_by_owner(owner: Any) -> Source:
         steps_first = not all(placed.table.is_input for placed in inputs.placed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from treelr_export.model.arrays import Array, Bools, Ints
 from treelr_export.model.columns import Rows
@@ -28,6 +28,7 @@ class Source:
     libraries: Mapping[str, str] = field(default_factory=dict)  # distribution name to version
     missing: str = "NaN"  # what counts as missing, in words
     named: bool = True  # False where the model recorded no column names, and they are x0, x1, ...
+    absent: Literal["zero", "missing", "unclear"] = "zero"  # what it takes a cell for that a sparse matrix leaves out
 
 
 @dataclass(frozen=True, eq=False)
