@@ -59,7 +59,8 @@ class Shape:
             return self
         distance = self.rate * self.rounds * 1.15
         most = min(MAX_TREES, _search_rounds(problem) * 5 // 2) // n_shapes
-        rounds = max(min(math.ceil(distance / MIN_RATE), most), self.rounds)
+        lowest_rate = MIN_RATE if len(problem) <= LARGE_ROWS else self.rate * 0.6
+        rounds = max(min(math.ceil(distance / lowest_rate), most), self.rounds)
         return replace(self, rate=distance / rounds, rounds=rounds)
 
 
