@@ -76,7 +76,7 @@ def class_indices(cells: Array, classes: Array | Sequence[Any]) -> Ints:
                 f"The target holds {str(cell)[:60]!r}, but the model's classes are {listed(list(map(str, known)))}. "
                 "Fix or remove those rows."
             )
-    return np.take(np.array([place or 0 for place in places], np.int64), codes)
+    return np.asarray(np.array([place or 0 for place in places])[codes], np.int64)
 
 
 def _loosely(label: Any) -> str:
