@@ -25,7 +25,6 @@ IDENTITY, LOGISTIC, SOFTMAX = range(3)  # the links that the kernel applies itse
 NEVER = 2**32 - 1
 BAND_CUTS, MISSING_RANK = 254, 255
 ZEROS, ONES = 0, 1  # the masks that no row and every row passes
-MASK_STEP = 8  # steps hold a mask's index times this, which an x86 address can scale to any vector size
 PIECE_LEAVES, GROUP_PIECES = 256, 16
 MASK_OVERRUN = 16  # threshold tests are written this many at a time, so the masks of sets start as many later
 LANES = 128
@@ -33,6 +32,7 @@ MISSING_KEY = 0xFFFFFFFF_00000000  # above the key of every number
 SLACK = 256  # bytes after the last section, as a vector may be loaded from a table shorter than itself
 
 MAX_BYTES = 2**31 - 1
+MAX_MASKS = 2**24
 MAX_MARGINS = 2**15
 MAX_ROW_BYTES = 2**26
 Count = TypeVar("Count", bound=Any)
@@ -48,13 +48,13 @@ def _reader(names: str) -> Any:
 
 
 BAND = _reader(
-    "n_levels first_cut "  # in `cuts`, a search tree of n_levels in heap order
+    "n_levels first_cut "  # in `cuts`, level k of a search tree from 2**k on, by reversed path
     "first_mask n_tests "  # test k is `rank > k`
     "first_set n_sets"
 )
-SET = _record("group", ("bits", "u1", 256))  # bits[rank] is what this band adds to eight set tests
+SET = _record("group", ("bits", "u1", 256))  # by reversed rank, what this band adds to eight set tests
 GROUP = _record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
-STEP = _record("parent mask")  # a leaf is a candidate where its parent is one and the mask is set
+STEP = np.dtype("<u4")  # mask << 8 | parent: a leaf is a candidate where its parent is one and the mask is set
 RUN = _record("n_trees first_output")
 LANE_BAND = _reader(
     "first_cut last "  # in `lane_cuts`, every 16th cut and then all of them; `last` starts their last 16

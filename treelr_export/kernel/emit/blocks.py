@@ -27,7 +27,7 @@ def emit_trees(module: Any, isa: Isa) -> Stage:
     route, add_weights = _emit_route(module, isa), _emit_add_weights(module, isa)
     b = Stage(module, isa, "trees")
     size, zeros = b.simd.size, b.value(0, b.simd.ints)
-    (b.area("candidates") + fmt.PIECE_LEAVES * size).store(~zeros)
+    b.area("candidates").store(~zeros)
     with b.loop(0, b.tables["n_bias"]) as margin, b.loop(0, b.n_words * 4) as quarter:
         (b.sums(margin) + quarter * size).store(zeros)
     step, weight = b.variable(0), b.variable(0)
@@ -49,12 +49,12 @@ def _emit_route(module: Any, isa: Isa) -> Stage:
         with b.loop(0, group["n_pieces"]) as piece:
             steps = first + piece * n_steps * fmt.STEP.itemsize
             if size <= _UNROLLED:
-                planes = _encode(b, steps, b.area("candidates"), n_steps, 0, size)[1:]
+                planes = _encode(b, steps, b.area("candidates"), n_steps, 0, size, True)[1:]
             else:
                 found = [b.variable(0, ints) for _ in range(8)]
                 with b.loop(0, n_steps, _UNROLLED) as start:
                     own, candidates = steps + start * fmt.STEP.itemsize, b.area("candidates") + start * b.simd.size
-                    present, *low = _encode(b, own, candidates, n_steps - start, 0, _UNROLLED)
+                    present, *low = _encode(b, own, candidates, n_steps - start, 0, _UNROLLED, False)
                     high = [0 - (start >> bit & 1).to(I32) for bit in range(len(low), 8)]
                     for plane, new in zip(found, low + high, strict=True):
                         plane.value = blend(present, new, plane.value)
@@ -65,26 +65,30 @@ def _emit_route(module: Any, isa: Isa) -> Stage:
     return b
 
 
-def _encode(b: Stage, steps: Value, candidates: Value, n_steps: Value, start: int, count: int) -> list[Value]:
+def _encode(
+    b: Stage, steps: Value, candidates: Value, n_steps: Value, start: int, count: int, is_first: bool
+) -> list[Value]:
     """Run up to `count` steps from `start`: the rows with a candidate among them, then the last one's bit planes."""
-    ints, scale = b.simd.ints, b.simd.size // fmt.MASK_STEP
     if count == 1:
-        step = steps.record(fmt.STEP, start)
-        parent, mask = b.area("candidates") + step["parent"] * scale, b.area("masks") + step["mask"] * scale
-        candidate = parent.load(ints) & mask.load(ints)
+        if start == 0 and is_first:
+            return [b.value(-1, b.simd.ints)]
+        step = steps.get("u8", start // 2) >> 32 * (start % 2)  # loads are the bottleneck, so two steps share one
+        parent = b.area("candidates") + (step & 255) * b.simd.size
+        mask = b.area("masks") + (step >> 8 & fmt.MAX_MASKS - 1) * b.simd.size
+        candidate = parent.load(b.simd.ints) & mask.load(b.simd.ints)
         (candidates + start * b.simd.size).store(candidate)
         return [candidate]
     half = count // 2
-    earlier = _encode(b, steps, candidates, n_steps, start, half)
+    earlier = _encode(b, steps, candidates, n_steps, start, half, is_first)
 
     def with_later() -> list[Value]:
-        present, *planes = _encode(b, steps, candidates, n_steps, start + half, half)
+        present, *planes = _encode(b, steps, candidates, n_steps, start + half, half, is_first)
         merged = [new | (old & ~present) for new, old in zip(planes, earlier[1:], strict=True)]
         return [earlier[0] | present, *merged, present]
 
     if count <= 4:  # steps come in fours
         return with_later()
-    results = [*map(b.variable, earlier), b.variable(0, ints)]
+    results = [*map(b.variable, earlier), b.variable(0, b.simd.ints)]
     with b.when(n_steps > start + half):
         for result, value in zip(results, with_later(), strict=True):
             result.value = value
@@ -94,16 +98,11 @@ def _encode(b: Stage, steps: Value, candidates: Value, n_steps: Value, start: in
 def _emit_add_weights(module: Any, isa: Isa) -> Stage:
     b = Stage(module, isa, "add_weights", 2)
     group, first = b.tables.record("groups", b.args[3]), b.tables.record("weights", b.args[4]).start
-    at_once = 4 if isa is AVX512 else 1  # words whose sums fit in registers beside the table
-    whole = b.n_words // at_once * at_once
     for size in b.cases(group["size"], SIZES):
         with b.loop(0, b.tables["width"]) as output:
             weights, sums = first + output * group["n_pieces"] * (4 * size), b.sums(group["first_output"] + output)
-            with b.loop(0, whole, at_once) as word:
-                _add_words(b, group, weights, size, sums, word, at_once)
-            if at_once > 1:
-                with b.loop(whole, b.n_words) as word:
-                    _add_words(b, group, weights, size, sums, word, 1)
+            for word, n_words in b.words(4 if isa is AVX512 else 1):  # as many as have room for their sums in registers
+                _add_words(b, group, weights, size, sums, word, n_words)
     b.ret()
     return b
 

@@ -1,7 +1,7 @@
 """The block engine's first half: from a block of rows to one mask a test, with one bit a row.
 
     for each band:
-        copy its column, and the others in the same 16 bytes of each row, into vectors
+        copy its column, and the others in the same 32 bytes of each row, into vectors
         rank each value by a binary search whose cuts are held in registers
         transpose the eight vectors of ranks into eight bit planes
         mask[k] = rank > k, in two operations on the planes' upper and lower four bits
@@ -63,8 +63,7 @@ def _load_tile(b: Stage, first_column: Value, item: int) -> None:
             with b.loop(0, whole, lanes) as row:
                 start = x + row * row_stride
                 parts = [(start + row_stride * lane).load(vector(I8, TILE_BYTES)) for lane in range(lanes)]
-                vectors = [b.concat(parts[column::tile_columns]) for column in range(tile_columns)]
-                turned = b.simd.transpose_fours(vectors) if item == 4 else b.simd.unpack(vectors[0], vectors[1], 8)
+                turned = [values for half in (0, 16) for values in _turn(b, parts, half, item)]
                 for column, values in enumerate(turned):
                     place(column, row).store(values)
             done.value = whole
@@ -80,35 +79,50 @@ def _load_tile(b: Stage, first_column: Value, item: int) -> None:
             place(own, row).store((x + own * column_stride + row * row_stride).load(I32 if item == 4 else I64))
 
 
+def _turn(b: Stage, rows: Sequence[Value], start: int, item: int) -> Sequence[Value]:
+    """A vector for each column in the 16 bytes from `start` of these rows."""
+    n_columns, vectors = 16 // item, []
+    for column in range(n_columns):
+        own = rows[column::n_columns]
+        first, second = (
+            (own[0], own[0]) if len(own) == 1 else (b.concat(own[: len(own) // 2]), b.concat(own[len(own) // 2 :]))
+        )
+        vectors.append(
+            b.shuffle(first, second, [TILE_BYTES * row + start + byte for row in range(len(own)) for byte in range(16)])
+        )
+    return b.simd.transpose_fours(vectors) if item == 4 else b.simd.unpack(vectors[0], vectors[1], 8)
+
+
 def _rank(b: Stage, band: Record, column: Value, item: int) -> None:
+    """Level k of the search sets bit k, in one masked operation, so a rank comes out with its bits reversed."""
     simd, size = b.simd, b.simd.size
     floats, ints = (simd.of(F32), simd.of(I32)) if item == 4 else (simd.of(F64), simd.of(I64))
-    heap, n_levels = b.tables.section("cuts") + band["first_cut"] * item, band["n_levels"]
+    levels, n_levels = b.tables.section("cuts") + band["first_cut"] * item, band["n_levels"]
+    one = (b.tables["item_size"] // item).to(ints.element)  # LLVM turns a constant into three operations
 
     def search(values: Sequence[Value], nodes: Sequence[Variable], level: int) -> None:
+        table = levels + 2**level * item
         for x, node in zip(values, nodes, strict=True):
-            if level == 0:
-                cut = heap.get(f"f{item}", 1)
-            elif 2**level < ints.count:  # the first levels share a register
-                cut = simd.lookup(heap, ints.count, node.value)
-            else:
-                cut = simd.lookup(heap + 2**level * item, 2**level, node.value)
-            node.value = b.select(x > cut, node.value + node.value + 1, node.value + node.value)
+            cut = simd.lookup(table, 2**level, node.value) if level else table.get(f"f{item}")
+            node.value = b.select(x > cut, node.value | one << level, node.value)
         if level < 7:
             with b.when(n_levels > level + 1):
                 search(values, nodes, level + 1)
 
-    with b.loop(0, b.n_words) as word:
-        values = [(column + (word * item + part) * size).load(floats) for part in range(item)]
-        nodes = [b.variable(1, ints) for _ in values]
+    def rank_words(first: Value, n_words: int) -> None:
+        values = [(column + (first * item + part) * size).load(floats) for part in range(n_words * item)]
+        missing = b.splat(one * fmt.MISSING_RANK, ints.count)
+        nodes = [b.variable(b.select(is_missing(band, x), missing, 0)) for x in values]
         search(values, nodes, 0)
-        first_leaf = (1 << n_levels).to(ints.element)
-        ranks = [
-            b.select(~is_missing(band, x), node.value - first_leaf, fmt.MISSING_RANK)
-            for x, node in zip(values, nodes, strict=True)
-        ]
-        quarters = ranks if item == 4 else [b.concat(ranks[part : part + 2]).to(I32) for part in range(0, 8, 2)]
-        (b.area("ranks") + word * size).store(reduce(or_, (part << 8 * q for q, part in enumerate(quarters))))
+        ranks = [node.value for node in nodes]
+        quarters = ranks if item == 4 else [b.concat(ranks[at : at + 2]).to(I32) for at in range(0, len(ranks), 2)]
+        for word in range(n_words):
+            parts = (part << 8 * q for q, part in enumerate(quarters[4 * word : 4 * word + 4]))
+            (b.area("ranks") + (first + word) * size).store(reduce(or_, parts))
+
+    # Each level waits for the last, so as many searches run side by side as the registers hold.
+    for first, n_words in b.words(max(1, b.isa.n_registers // 4 // item)):
+        rank_words(first, n_words)
 
 
 def _at_least(b: Stage, planes: Sequence[Value]) -> list[Value]:
@@ -124,6 +138,10 @@ def _threshold_masks(b: Stage, band: Record) -> None:
     size, ints, ladder = b.simd.size, b.simd.ints, b.area("ladder")
     planes = b.simd.transpose_bits([(b.area("ranks") + word * size).load(ints) for word in range(8)])
     missing = reduce(and_, planes)
+    for bit, plane in enumerate(planes):  # put the bits back in order, with zeros above them
+        (ladder + bit * size).store(b.value(0, ints))
+        (ladder + (8 + bit) * size).store(plane)
+    planes = [(ladder + (7 + band["n_levels"] - bit) * size).load(ints) for bit in range(8)]
     for step, rung in enumerate(_at_least(b, planes[4:])):
         (ladder + step * size).store(rung)
     above_low = _at_least(b, planes[:4])[1:]

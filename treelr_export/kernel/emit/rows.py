@@ -6,37 +6,51 @@ their k-th split at once.
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Value, vector
-from treelr_export.kernel.emit.state import Stage, is_missing
+from treelr_export.kernel.emit.state import LANE_ROWS, Stage, is_missing
 from treelr_export.kernel.emit.walk import emit_keys, emit_walk
 from treelr_export.kernel.isa import AVX2, AVX512, Isa
 
 
 def emit_rows(module: Any, isa: Isa) -> Stage:
-    bins = {item: _emit_bin(module, isa, item) for item in (4, 8)}
+    counts = (LANE_ROWS, 1) if isa is AVX512 else (1,)  # narrower vectors have enough to do side by side in one row
+    bins = {(count, item): _emit_bin(module, isa, item, count) for count in counts for item in (4, 8)}
     keys = {item: emit_keys(module, isa, item) for item in (4, 8)}
-    lanes, walk, add_values = _emit_lanes(module, isa), emit_walk(module, isa), _emit_add_values(module, isa)
+    walk, add_values = emit_walk(module, isa), _emit_add_values(module, isa)
+    lanes = {count: _emit_lanes(module, isa, count) for count in counts}
     b = Stage(module, isa, "rows")
-    with b.loop(0, b.tables["n_bias"]) as margin, b.loop(0, b.job["n_rows"] * 4, b.simd.size) as at:
+    n_rows = b.job["n_rows"]
+    with b.loop(0, b.tables["n_bias"]) as margin, b.loop(0, n_rows * 4, b.simd.size) as at:
         (b.sums(margin) + at).store(b.value(0, b.simd.floats))
-    with b.loop(0, b.job["n_rows"]) as row:
-        for use_lanes in b.branches(b.tables.for_isa("use_lanes", isa).differs(0)):
+    with b.when(b.tables.for_isa("use_lanes", isa).equals(0)):
+        with b.loop(0, n_rows) as row:
             for item in b.cases(b.tables["item_size"], (4, 8)):
-                b.run((bins if use_lanes else keys)[item], row)
-            b.run(lanes if use_lanes else walk)
-        b.run(add_values, row)
+                b.run(keys[item], row)
+            b.run(walk)
+            b.run(add_values, row, b.value(0))
+        b.ret()
+    done = b.value(0)
+    for count, stage in lanes.items():
+        with b.loop(done, n_rows // count * count, count) as first:
+            for item in b.cases(b.tables["item_size"], (4, 8)):
+                b.run(bins[count, item], first)
+            b.run(stage)
+            with b.loop(0, count) as place:
+                b.run(add_values, first + place, place)
+        done = n_rows // count * count
     b.ret()
     return b
 
 
-def _emit_bin(module: Any, isa: Isa, item: int) -> Stage:
-    b = Stage(module, isa, f"bin{item}", 1)
-    x, row = b.job["x"] + b.args[3] * b.job["row_stride"], b.area("row")
+def _emit_bin(module: Any, isa: Isa, item: int, n_rows: int) -> Stage:
+    b = Stage(module, isa, f"bin{item}x{n_rows}", 1)
+    x = b.job["x"] + b.args[3] * b.job["row_stride"]
 
     def exceeded(value: Value, sixteen: Value) -> Value:
         passed = value > sixteen.load(vector(value.type, 16))
@@ -46,21 +60,23 @@ def _emit_bin(module: Any, isa: Isa, item: int) -> Stage:
 
     with b.loop(0, b.tables["n_lane_bands"]) as index:
         band = b.tables.record("lane_bands", index)
-        value = (x + band["column"] * b.job["column_stride"]).load(F32 if item == 4 else F64)
         coarse = b.tables.section("lane_cuts") + band["first_cut"] * item
-        start = b.minimum(exceeded(value, coarse) * 16, band["last"])
-        rank = start + exceeded(value, coarse + (start + 16) * item)
-        missing = 0 - is_missing(band, value).to(I64)
-        row.put("u1", band["byte_left"], rank & ~missing)
-        row.put("u1", band["byte_right"], rank | missing)
+        for few, place in ((few, place) for few in b.branches(band["last"].equals(0)) for place in range(n_rows)):
+            cell = x + place * b.job["row_stride"] + band["column"] * b.job["column_stride"]
+            value, row = cell.load(F32 if item == 4 else F64), b.area("row") + 256 * place
+            start = b.value(0) if few else b.minimum(exceeded(value, coarse) * 16, band["last"])
+            rank = start + exceeded(value, coarse + (start + 16) * item)
+            missing = 0 - is_missing(band, value).to(I64)
+            row.put("u1", band["byte_left"], rank & ~missing)
+            row.put("u1", band["byte_right"], rank | missing)
     b.ret()
     return b
 
 
-def _emit_lanes(module: Any, isa: Isa) -> Stage:
-    b = Stage(module, isa, "lanes")
-    simd, parts = b.simd, range(0, fmt.LANES, b.simd.size)
-    for size in b.cases(b.tables["n_lane_bytes"], (32, 64, 128, 256)):
+def _emit_lanes(module: Any, isa: Isa, n_rows: int) -> Stage:
+    b = Stage(module, isa, f"lanes{n_rows}")
+    simd, parts = b.simd, list(product(range(0, fmt.LANES, b.simd.size), range(n_rows)))
+    for size in b.cases(b.tables["n_lane_bytes"], (16, 32, 64, 128, 256)):
         first = b.variable(0)
         with b.loop(0, b.tables["n_lane_counts"]) as group:
             count = b.tables.section("lane_counts").get("u4", group)
@@ -68,28 +84,28 @@ def _emit_lanes(module: Any, isa: Isa) -> Stage:
             with b.loop(first.value, first.value + count) as index:
                 step = b.tables.record("lane_steps", index)
                 target.value += 1
-                for part, slot in zip(parts, slots, strict=True):
+                for (lane, row), slot in zip(parts, slots, strict=True):
                     byte, cut, source = (
-                        (step.address(name) + part).load(simd.bytes) for name in ("byte", "cut", "slot")
+                        (step.address(name) + lane).load(simd.bytes) for name in ("byte", "cut", "slot")
                     )
-                    moves = (simd.lookup_bytes(b.area("row"), size, byte) > cut) & slot.value.equals(source)
-                    slot.value = b.select(moves, target.value, slot.value)
+                    passed = simd.lookup_bytes(b.area("row") + 256 * row, size, byte) > cut
+                    slot.value = b.select(passed & slot.value.equals(source), target.value, slot.value)
             first.value += count
-            for part, slot in zip(parts, slots, strict=True):
-                at = (group * fmt.LANES + part) * 4
+            for (lane, row), slot in zip(parts, slots, strict=True):
+                at = (group * fmt.LANES + lane) * 4
                 starts = (b.tables.section("lane_slots") + at).load(vector(I32, simd.size))
-                (b.area("reached") + at).store(starts + slot.value.to(I32))
+                (b.area("reached") + row * b.tables.reached_stride + at).store(starts + slot.value.to(I32))
     b.ret()
     return b
 
 
 def _emit_add_values(module: Any, isa: Isa) -> Stage:
-    b = Stage(module, isa, "add_values", 1)
+    b = Stage(module, isa, "add_values", 2)
     row, width, values, lanes = b.args[3], b.tables["width"], b.tables.section("values"), b.simd.size // 4
     spilled, first = b.stack(b.simd.floats), b.variable(0)
     with b.loop(0, b.tables["n_runs"]) as index:
         run = b.tables.record("runs", index)
-        reached, count = b.area("reached") + first.value * 4, run["n_trees"]
+        reached, count = b.area("reached") + b.args[4] * b.tables.reached_stride + first.value * 4, run["n_trees"]
         for single in b.branches(width.equals(1)):
             if single:
                 total = _total(b, reached, count, F32, lambda slot: values + slot * 4)
@@ -112,7 +128,7 @@ def _total(b: Stage, slots: Value, count: Value, type_: Any, address: Callable[[
     totals, whole = [b.variable(0, type_) for _ in range(8)], count // 8 * 8
     with b.loop(0, whole, 8) as tree:
         for chain, total in enumerate(totals):
-            total.value += address(slots.get("u4", tree + chain)).load(type_)
+            total.value += address((slots + tree * 4).get("u8", chain // 2) >> 32 * (chain % 2) & 2**32 - 1).load(type_)
     with b.loop(whole, count) as tree:
         totals[0].value += address(slots.get("u4", tree)).load(type_)
     sums = [total.value for total in totals]

@@ -1,5 +1,6 @@
 """What the emitted functions share: an opened model, the scratch memory of one call, and the rows being scored."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from treelr_export.kernel.isa import ISAS, Isa
 from treelr_export.kernel.simd import Simd
 
 POOL_SLOTS, CACHE_LINE = 64, 64
-TILE_BYTES = 16  # how much of each row the block engine transposes at a time
+LANE_ROWS = 4  # how many rows the lanes can take side by side
+TILE_BYTES = 32  # how much of each row the block engine transposes at a time
 AREAS = ("sums", "row", "reached", "moving", "columns", "ranks", "ladder", "candidates", "indices", "masks")
 
 # `allocate(context, size)` returns memory or null; `release(context, memory)` frees it.
@@ -67,6 +69,10 @@ class Tables:
         return self.key_bytes * 2 + self["n_row_words"] * 8
 
     @property
+    def reached_stride(self) -> Value:
+        return (self["n_trees"] // fmt.LANES + 1) * (fmt.LANES * 4)
+
+    @property
     def n_outputs(self) -> Value:
         return self["n_bias"] + self["link"].equals(fmt.LOGISTIC).to(I64)
 
@@ -98,6 +104,15 @@ class Stage(Builder):
         """How many vectors of one byte a row the block fills, from 1 to 8."""
         return (self.job["n_rows"] + (self.simd.size - 1)) // self.simd.size
 
+    def words(self, most: int) -> Iterator[tuple[Value, int]]:
+        """Emit the loop's body for (first word, count): `most` words at a time, then halves of that for the rest."""
+        done = self.value(0)
+        while most:
+            whole = self.n_words // most * most
+            with self.loop(done, whole, most) as first:
+                yield first, most
+            done, most = whole, most // 2
+
 
 def sums_stride(isa: Isa) -> int:
     return 4 * isa.block_rows + CACHE_LINE  # not a power of two, or many margins would share one cache set
@@ -107,13 +122,13 @@ def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
     size = isa.vector_bytes
     return {
         "sums": (tables["n_bias"] + 1) * sums_stride(isa),
-        "row": tables.n_row_bytes + 256,
-        "reached": (tables["n_trees"] + fmt.LANES) * 4,
+        "row": tables.n_row_bytes + 256 * LANE_ROWS,
+        "reached": tables.reached_stride * LANE_ROWS,
         "moving": tables["n_trees"] * 4,
         "columns": TILE_BYTES * isa.block_rows,
         "ranks": 8 * size,
         "ladder": 17 * size,
-        "candidates": (fmt.PIECE_LEAVES + 1) * size,
+        "candidates": fmt.PIECE_LEAVES * size,
         "indices": fmt.GROUP_PIECES * 8 * size,
         "masks": tables.n_masks * size,
     }

@@ -94,14 +94,8 @@ def _check_blocks(b: Builder, tables: Tables, require: Require) -> None:
         n_weights.value += group["n_pieces"] * size * tables["width"]
         require("groups", n_steps.value <= tables["n_steps"], n_weights.value <= tables["n_weights"])
         with b.loop(0, group["n_pieces"]) as piece, b.loop(0, group["n_steps"]) as leaf:
-            step = tables.record("steps", first + piece * group["n_steps"] + leaf)
-            parent = step["parent"] // fmt.MASK_STEP
-            require(
-                "steps",
-                ((step["parent"] | step["mask"]) % fmt.MASK_STEP).equals(0),
-                (parent < leaf) | parent.equals(fmt.PIECE_LEAVES),
-                step["mask"] // fmt.MASK_STEP < tables.n_masks,
-            )
+            step = tables.section("steps").get(fmt.STEP, first + piece * group["n_steps"] + leaf)
+            require("steps", step & 255 < b.maximum(leaf, 1), step >> 8 < tables.n_masks)
 
 
 def _check_walk(b: Builder, tables: Tables, require: Require) -> None:

@@ -1,11 +1,18 @@
 """The forest's distinct tests as the block engine runs them: in bands of cuts, each test giving one mask."""
 
+from functools import cache
+
 import numpy as np
 
 from treelr_export.kernel import format as fmt
 from treelr_export.model.arrays import Array, Dtype, Ints
 from treelr_export.model.forest import Feature, Forest
 from treelr_export.model.splits import Tests
+
+
+@cache
+def _reversed_bits(n_bits: int) -> Ints:
+    return np.array([int(f"{number:0{n_bits}b}"[::-1], 2) for number in range(2**n_bits)])
 
 
 class _Bands:
@@ -21,15 +28,15 @@ class _Bands:
     def add(self, feature: Feature, cuts: Array, **fields: int) -> None:
         n_levels = len(cuts).bit_length()
         padded = np.concatenate([cuts, np.full(256 - len(cuts), np.inf)])
-        heap = np.full(max(16, 2**n_levels), np.inf, self.dtype)
+        levels = np.full(max(16, 2**n_levels), np.inf, self.dtype)
         for level in range(n_levels):
             gap = 2 ** (n_levels - level)
-            heap[2**level : 2 ** (level + 1)] = padded[gap // 2 - 1 : 2**n_levels : gap]
+            levels[2**level : 2 ** (level + 1)] = padded[gap // 2 - 1 :: gap][_reversed_bits(level)]
         self.records.append(
             fmt.reading(fmt.BAND, feature, self.dtype, n_levels=n_levels, first_cut=self.n_cuts, **fields)
         )
-        self.cuts.append(heap)
-        self.n_cuts += len(heap)
+        self.cuts.append(levels)
+        self.n_cuts += len(levels)
 
     def add_sets(self, feature: Feature, cuts: Array, passed: Array, first_group: int) -> None:
         """Each band's tables hold what changes from its first cut on; the first band's also take missing values."""
@@ -37,7 +44,7 @@ class _Bands:
             changes = passed[:-1][start : start + fmt.BAND_CUTS + 1] ^ passed[start]
             records = np.zeros(passed.shape[1], fmt.SET)
             records["group"] = first_group + np.arange(len(records))
-            records["bits"][:, : len(changes)] = changes.T
+            records["bits"][:, _reversed_bits((len(changes) - 1).bit_length())[: len(changes)]] = changes.T
             records["bits"][:, fmt.MISSING_RANK] = 0 if start else passed[-1]
             self.sets.append(records[records["bits"].any(axis=1)])
             self.add(feature, cuts[start:][: fmt.BAND_CUTS], first_set=self.n_sets, n_sets=len(self.sets[-1]))

@@ -15,12 +15,12 @@ _FEWEST_OWN_LEAVES = 32  # a tree so deep that its pieces hold fewer is left to 
 
 
 def pack_pieces(forest: Forest, mask_of_node: Ints) -> dict[str, Array]:
-    """The block engine's sections, or none if a tree is too deep for it."""
+    """The block engine's sections, or none if a tree is too deep or the tests are too many."""
     splits = np.flatnonzero(~forest.is_leaf)
     opened = forest.first_leaf[forest.right[splits]]
     parent, mask = np.full(forest.n_leaves, -1), np.full(forest.n_leaves, fmt.ONES)
     parent[opened], mask[opened] = forest.first_leaf[splits], mask_of_node[splits]
-    pieces = _cut(forest, parent)
+    pieces = _cut(forest, parent) if mask.max() < fmt.MAX_MASKS else None
     if pieces is None:
         return {}
     leaves = np.concatenate([members for members, _, _ in pieces])
@@ -30,15 +30,14 @@ def pack_pieces(forest: Forest, mask_of_node: Ints) -> dict[str, Array]:
     keys, start = piece * forest.n_leaves + leaves, offsets(counts)[:-1]
     place = np.arange(len(leaves)) - start[piece]
     parent_place = np.searchsorted(keys, piece * forest.n_leaves + parent[leaves]) - start[piece]
-    parent_place[parent[leaves] < 0] = fmt.PIECE_LEAVES  # a slot that is a candidate for every row
+    parent_place[parent[leaves] < 0] = 0  # the first leaf is a candidate for every row
 
     groups, group, member = _group(counts, forest.first_output[forest.tree_of_leaf[first]])
     n_pieces, n_steps, size = (groups[name].astype(np.int64) for name in ("n_pieces", "n_steps", "size"))
     step_start, weight_start = offsets(n_pieces * n_steps), offsets(n_pieces * size * forest.width)
     steps = np.zeros(step_start[-1], fmt.STEP)
-    steps["parent"] = fmt.PIECE_LEAVES * fmt.MASK_STEP
     at = ranges(step_start[group] + member * n_steps[group], counts)
-    steps["parent"][at], steps["mask"][at] = parent_place * fmt.MASK_STEP, mask[leaves] * fmt.MASK_STEP
+    steps[at] = mask[leaves] << 8 | parent_place
 
     weights = np.zeros(weight_start[-1], np.float32)
     own = (first[piece] <= leaves) & (leaves < stop[piece])
