@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treelr_export.graph.bit_masks import WORD_ROWS
 from treelr_export.graph.costs import TensorPlan
 from treelr_export.graph.links import kernel_link
 from treelr_export.graph.nodes import Graph, ints, value_info
@@ -41,10 +42,12 @@ def standard_scores(g: Graph, x: str, core: Core, plan: TensorPlan | None) -> st
         return linked(g, x, tree_margins(g, x, core.n_columns, core.forest, core.bias, core.dtype))
 
     if plan is None:
-        return _in_blocks(g, x, by_trees) if widens_rows(core.forest) else by_trees(g, x)
+        return _in_blocks(g, x, 1, by_trees) if widens_rows(core.forest) else by_trees(g, x)
     few, many = g.nested(), g.nested()
     small = by_trees(few, x)
-    large = _in_blocks(many, x, lambda g, x: linked(g, x, plan.form.margins(g, x, core.n_columns, core.bias)))
+    large = _in_blocks(
+        many, x, WORD_ROWS, lambda g, x: linked(g, x, plan.form.margins(g, x, core.n_columns, core.bias))
+    )
     return g.If(
         g.Less(g.Shape(x, end=1), ints(plan.from_rows)),
         then_branch=few.to_proto([], [value_info(small, np.float32, None)]),
@@ -52,11 +55,12 @@ def standard_scores(g: Graph, x: str, core: Core, plan: TensorPlan | None) -> st
     )
 
 
-def _in_blocks(g: Graph, x: str, score: Callable[[Graph, str], str]) -> str:
+def _in_blocks(g: Graph, x: str, multiple: int, score: Callable[[Graph, str], str]) -> str:
     """Score equal blocks of at most BLOCK_ROWS rows, so that memory stays bounded. The last repeats the last row."""
     n_rows, one = g.Squeeze(g.Shape(x, end=1)), np.int64(1)
     n_blocks = g.Max(g.Div(g.Add(n_rows, np.int64(BLOCK_ROWS - 1)), np.int64(BLOCK_ROWS)), one)
-    size, last_row = g.Div(g.Add(n_rows, g.Sub(n_blocks, one)), n_blocks), g.Sub(n_rows, one)
+    unit, last_row = g.Mul(n_blocks, np.int64(multiple)), g.Sub(n_rows, one)
+    size = g.Mul(g.Div(g.Add(last_row, unit), unit), np.int64(multiple))
     first_rows = g.Range(np.int64(0), size, one)
 
     body = g.nested()

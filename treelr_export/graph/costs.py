@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from treelr_export.graph.tensor_form import TensorForm
 from treelr_export.model.arrays import Dtype
 from treelr_export.model.forest import Forest
@@ -14,6 +16,6 @@ class TensorPlan:
 
 
 def plan_tensor_form(forest: Forest, n_margins: int, dtype: Dtype) -> TensorPlan | None:
-    if forest.n_nodes == forest.n_trees or forest.n_nodes > 200 * forest.n_trees or forest.n_nodes > 200_000:
+    if forest.n_nodes == forest.n_trees or np.diff(forest.leaf_start).max() > 256:
         return None
-    return TensorPlan(TensorForm(forest, n_margins, dtype), 256)
+    return TensorPlan(TensorForm(forest, dtype), 256)

@@ -14,7 +14,7 @@ Input: TypeAlias = "str | Array | np.generic"
 # The oldest that have every operator used. onnxruntime 1.17 loads them.
 IR_VERSION = 8
 ML = "ai.onnx.ml"
-OPSETS = (helper.make_opsetid("", 17), helper.make_opsetid(ML, 3))
+OPSETS = (helper.make_opsetid("", 18), helper.make_opsetid(ML, 3))
 
 
 def element_type(dtype: Any) -> int:

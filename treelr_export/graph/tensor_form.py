@@ -1,15 +1,12 @@
-"""A forest as tensor operators that never branch, for large batches on stock onnxruntime.
+"""A forest as tensor operators that never branch, for large batches on stock onnxruntime. A row is one bit.
 
-Rows lie along the last axis, one bool a row. A *path* is a run of tests from a root, each passed or failed.
+    masks = the rows that pass each distinct test
+    for each group of trees:
+        for each depth: right = reached & masks[tests]; left = reached - right
+        add up the leaves' masks into the bit planes of each row's leaf number
+        transpose the planes into numbers, and gather the leaves' values
 
-    literals = every distinct test, and its negation
-    for each group of trees whose paths fit in the cache:
-        for each depth:
-            on_path = Gather(on_path one level up, parents) & Gather(literals, last tests)
-        sums += MatMulInteger(digits, every on_path)
-
-A tree is a constant plus, for each split, a weight on the path to one of its children: the change in value from
-the other child. Weights are fixed-point numbers of four bytes, so the integer sums are exact in any order.
+Masks that share no row are added and subtracted, since onnxruntime vectorises that and not its bitwise operators.
 """
 
 from dataclasses import dataclass
@@ -17,134 +14,119 @@ from functools import reduce
 
 import numpy as np
 
-from treelr_export.graph.nodes import Graph
-from treelr_export.graph.tree_operator import set_results, with_missing_as_nan
-from treelr_export.model.arrays import Array, Dtype, Floats, Ints, offsets
+from treelr_export.graph.bit_masks import Masks, numbers_of
+from treelr_export.graph.nodes import Graph, ints
+from treelr_export.model.arrays import Dtype, Floats, Ints, ranges
 from treelr_export.model.forest import Forest
-from treelr_export.model.splits import Tests, distinct_tests
+from treelr_export.model.splits import distinct_tests
 
-GROUP_SPLITS = 600
-_DIGITS = 4
-_OWN_COMPARISON = 12  # a feature with this many thresholds is compared with them all without copying its column
+MAX_LEAVES = 256
+_PART_BITS = 3
+GROUP_BYTES = 2**22  # of a group's widest tensors, for a block of rows
+ROW_GATHER_FROM = 7  # outputs; from here one Gather of whole rows beats a GatherElements for each
 
 
 @dataclass(frozen=True, eq=False)
-class _Group:
+class Group:
+    trees: Ints
+    n_planes: int
     first_output: int
-    levels: list[tuple[Ints, Ints]]  # for each depth's paths: the parent's place one level up, and the last literal
-    weights: Ints  # (n_paths, width)
 
 
 class TensorForm:
-    def __init__(self, forest: Forest, n_margins: int, dtype: Dtype) -> None:
-        self.forest, self.dtype, self.tests = forest, dtype, distinct_tests(forest, dtype)
-        self._comparisons, self._row_of_test = _order_tests(self.tests)
-        # The row of `literals` that is true where a row passes each node's test, and the one where it fails.
-        negated = self.tests.missing_right & (np.arange(self.tests.n_tests) < self.tests.n_thresholds)
-        self._passes = (self._row_of_test + negated * self.tests.n_tests)[self.tests.of_node]
-        self._fails = (self._row_of_test + ~negated * self.tests.n_tests)[self.tests.of_node]
-
-        output = forest.first_output[forest.tree_of_leaf, None] + np.arange(forest.width)
-        self._constant = np.zeros(n_margins)
-        firsts = forest.values[forest.leaf_start[:-1]]
-        np.add.at(self._constant, output[forest.leaf_start[:-1]], firsts)
-        changes, largest = forest.values - firsts[forest.tree_of_leaf], np.zeros(n_margins)
-        np.maximum.at(largest, output, np.abs(changes))
-        self._unit = 2.0 ** (np.frexp(largest)[1] - (8 * _DIGITS - 3))
-
-        self._base = np.zeros((forest.n_nodes, forest.width), np.int64)  # a node's value with every weight below it off
-        self._base[forest.is_leaf] = np.round(changes / self._unit[output])
-        self._weighted = np.zeros(forest.n_nodes, np.int64)  # the child that carries each split's weight
-        for splits in reversed(forest.levels):
-            self._weighted[splits] = np.where(forest.is_leaf[splits + 1], forest.right[splits], splits + 1)
-            self._base[splits] = self._base[self._other_child(splits)]
-        roots = output[forest.leaf_start[:-1]]
-        np.add.at(self._constant, roots, self._base[forest.tree_start[:-1]] * self._unit[roots])
-        self.groups = [self._group(trees) for trees in _tree_groups(forest)]
-
-    def _other_child(self, splits: Ints) -> Ints:
-        other: Ints = splits + 1 + self.forest.right[splits] - self._weighted[splits]
-        return other
-
-    def _group(self, trees: Ints) -> _Group:
-        forest, n_literals, levels, weights = self.forest, 2 * self.tests.n_tests, [], []
-        splits = forest.tree_start[trees]
-        path = np.zeros(len(splits), np.int64)
-        while len(splits):
-            weighted, other = self._weighted[splits], self._other_child(splits)
-            also = ~forest.is_leaf[other]
-            parents, children = np.r_[splits, splits[also]], np.r_[weighted, other[also]]
-            literal = np.where(children == parents + 1, self._fails[parents], self._passes[parents])
-            keys, path = np.unique(np.r_[path, path[also]] * n_literals + literal, return_inverse=True)
-            levels.append((keys // n_literals, keys % n_literals))
-            weights.append(np.zeros((len(keys), forest.width), np.int64))
-            np.add.at(weights[-1], path[: len(splits)], self._base[weighted] - self._base[other])
-            splits, path = children[~forest.is_leaf[children]], path[~forest.is_leaf[children]]
-        return _Group(int(forest.first_output[trees[0]]), levels, np.concatenate(weights))
+    def __init__(self, forest: Forest, dtype: Dtype) -> None:
+        self.forest, self.masks = forest, Masks.of(forest, distinct_tests(forest, dtype), dtype)
+        self.n_leaves = np.diff(forest.leaf_start)
+        n_planes, depth = np.frexp(self.n_leaves - 1)[1], np.maximum.reduceat(forest.depth, forest.tree_start[:-1])
+        order = np.lexsort((self.n_leaves, depth, n_planes, forest.first_output))
+        order = order[n_planes[order] > 0]
+        self.groups = []
+        for alike in np.split(
+            order, np.flatnonzero(np.diff(n_planes[order]) | np.diff(forest.first_output[order])) + 1
+        ):
+            planes, first = int(n_planes[alike[0]]), int(forest.first_output[alike[0]])
+            tree_bytes = max(256 << planes, 8192, 4096 * forest.width * (forest.width >= ROW_GATHER_FROM))
+            parts = np.array_split(alike, min(len(alike), -(-len(alike) * tree_bytes // GROUP_BYTES)))
+            self.groups += [Group(trees, planes, first) for trees in parts]
 
     def margins(self, g: Graph, x: str, n_columns: int, bias: Floats) -> str:
-        """float32, (n_rows, n_margins)."""
-        literals, width = self._literals(g, x, n_columns), self.forest.width
-        n_digits = max(_DIGITS, *((int(np.abs(group.weights).max()).bit_length() + 9) // 8 for group in self.groups))
-        sums: dict[int, str] = {}
+        """float32, (n_rows, n_margins), for a whole number of words of rows."""
+        forest, masks, sums = self.forest, self.masks.add_to(g, x, n_columns), dict[int, str]()
         for group in self.groups:
-            on_path: list[str] = []
-            for parents, last in group.levels:
-                passed = g.Gather(literals, last.astype(np.int32))
-                on_path.append(g.And(g.Gather(on_path[-1], parents.astype(np.int32)), passed) if on_path else passed)
-            paths = g.cast(g.join(on_path, axis=0), np.int8)
-            part = g.MatMulInteger(_digits(group.weights, n_digits), paths, np.uint8(128))
+            planes = _planes(g, self._leaf_masks(g, masks, group), group.n_planes)
+            part = self._sum(g, numbers_of(g, planes, len(group.trees), 4 if group.n_planes <= 4 else 8), group)
             sums[group.first_output] = g.Add(sums[group.first_output], part) if group.first_output in sums else part
-        output = (np.array(list(sums))[:, None] + np.arange(width)).ravel()
-        worth = np.zeros((len(output), n_digits, len(bias)))
-        worth[np.arange(len(output)), :, output] = self._unit[output, None] * 256.0 ** np.arange(n_digits)
-        digits = g.cast(g.join(list(sums.values()), axis=0), np.float64)
-        return g.cast(g.Gemm(digits, worth.reshape(-1, len(bias)), bias + self._constant, transA=1), np.float32)
+        total = (
+            g.join(list(sums.values()))
+            if forest.width >= ROW_GATHER_FROM
+            else g.Transpose(g.join(list(sums.values()), axis=0))
+        )
 
-    def _literals(self, g: Graph, x: str, n_columns: int) -> str:
-        """bool, (2 * n_tests, n_rows). Comparisons are false for NaN, which fails `x > t` and passes `not x <= t`."""
-        tests, parts = self.tests, []
-        if self._comparisons:
-            used = np.unique(tests.feature[: tests.n_thresholds])
-            features = [self.forest.features[feature] for feature in used]
-            columns = g.Transpose(with_missing_as_nan(g, x, n_columns, features, self.dtype))
-        for own in self._comparisons:
-            rows = np.searchsorted(used, tests.feature[own]).astype(np.int32)
-            compare = g.LessOrEqual if tests.missing_right[own[0]] else g.Greater
-            parts.append(
-                compare(g.Gather(columns, rows[:1] if rows[0] == rows[-1] else rows), tests.threshold[own, None])
-            )
-        if tests.set_cuts:
-            parts.append(g.Transpose(set_results(g, x, n_columns, self.forest, tests, self.dtype)))
-        results = g.join(parts, axis=0)
-        return g.join([results, g.Not(results)], axis=0)
+        outputs, constant = np.arange(forest.width), bias.copy()
+        lone = np.flatnonzero(self.n_leaves == 1)
+        np.add.at(constant, forest.first_output[lone, None] + outputs, forest.values[forest.leaf_start[lone]])
+        places = (np.array(list(sums))[:, None] + outputs).ravel()
+        if not np.array_equal(places, np.arange(len(bias))):
+            total = g.MatMul(total, (places[:, None] == np.arange(len(bias))).astype(np.float32))
+        return g.Add(total, constant.astype(np.float32))
+
+    def _leaves(self, group: Group) -> tuple[Ints, Ints, Ints]:
+        """The group's leaves in the forest, each one's tree in the group, and its number in that tree."""
+        counts = self.n_leaves[group.trees]
+        tree = np.repeat(np.arange(len(counts)), counts)
+        return ranges(self.forest.leaf_start[group.trees], counts), tree, ranges(0 * counts, counts)
+
+    def _leaf_masks(self, g: Graph, masks: str, group: Group) -> list[str]:
+        """int64, (n_leaves, 1, n_trees, n_words): the rows that reach each leaf, in equal parts up to the last leaf."""
+        forest, levels, n_rows, reached = self.forest, [], 0, ""
+        row_of_leaf, splits = np.zeros(forest.n_leaves, np.int32), forest.tree_start[group.trees]
+        while len(splits):
+            right = g.Gather(masks, self.masks.tests.of_node[splits].astype(np.int32))
+            right = g.BitwiseAnd(reached, right) if reached else right
+            levels.append(g.join([g.Sub(reached or np.int64(-1), right), right], axis=0))
+            children = np.concatenate([splits + 1, forest.right[splits]])
+            is_leaf = forest.is_leaf[children]
+            row_of_leaf[forest.first_leaf[children[is_leaf]]] = n_rows + np.flatnonzero(is_leaf)
+            splits, n_rows = children[~is_leaf], n_rows + len(children)
+            if len(splits):
+                reached = (
+                    g.Gather(levels[-1], np.flatnonzero(~is_leaf).astype(np.int32)) if is_leaf.any() else levels[-1]
+                )
+        leaves, tree, number = self._leaves(group)
+        rows = np.full((2**group.n_planes, 1, len(group.trees)), n_rows, np.int32)
+        rows[number, 0, tree] = row_of_leaf[leaves]
+        nobody = g.Mul(g.Gather(masks, ints(0)), np.int64(0))
+        table, size = g.join([*levels, nobody], axis=0), max(len(rows) >> _PART_BITS, 1)
+        return [g.Gather(table, rows[start : start + size]) for start in range(0, number.max() + 1, size)]
+
+    def _sum(self, g: Graph, numbers: str, group: Group) -> str:
+        """float32 (width, n_rows), or (n_rows, width) from ROW_GATHER_FROM outputs up."""
+        (leaves, tree, number), size = self._leaves(group), 2**group.n_planes
+        values = np.zeros((len(group.trees), size, self.forest.width), np.float32)
+        values[tree, number] = self.forest.values[leaves]
+        if self.forest.width >= ROW_GATHER_FROM:
+            rows = g.Add(numbers, size * np.arange(len(values), dtype=np.int32)[:, None])
+            return g.ReduceSum(g.Gather(values.reshape(-1, self.forest.width), rows), ints(0), keepdims=0)
+        return g.join(
+            [g.ReduceSum(g.GatherElements(own, numbers, axis=1), ints(0)) for own in values.transpose(2, 0, 1)], axis=0
+        )
 
 
-def _order_tests(tests: Tests) -> tuple[list[Ints], Ints]:
-    """The threshold tests that each comparison node runs; and each test's row once they and the sets are stacked."""
-    keys = (tests.feature * 2 + tests.missing_right)[: tests.n_thresholds]
-    order = np.argsort(keys, kind="stable")
-    kinds, counts = np.unique(keys, return_counts=True)
-    runs = np.split(order, offsets(counts)[1:-1])
-    comparisons = [run for run in runs if len(run) >= _OWN_COMPARISON]
-    for direction in (0, 1):
-        few = [
-            run for run, kind in zip(runs, kinds, strict=False) if len(run) < _OWN_COMPARISON and kind % 2 == direction
-        ]
-        comparisons += [reduce(np.append, few)] if few else []
-    return comparisons, np.argsort(np.concatenate([*comparisons, np.arange(tests.n_thresholds, tests.n_tests)]))
+def _planes(g: Graph, parts: list[str], n_planes: int) -> str:
+    """uint64, (1, 4 or 8, n_trees, n_words). Each step folds the upper half of the leaves onto the lower.
 
-
-def _tree_groups(forest: Forest) -> list[Ints]:
-    """Trees with splits, in groups that add to the same margins. Trees of like depth keep each level wide."""
-    n_splits = np.diff(forest.leaf_start) - 1
-    order = np.lexsort((np.maximum.reduceat(forest.depth, forest.tree_start[:-1]), forest.first_output))
-    order = order[n_splits[order] > 0]
-    starts = np.diff(np.cumsum(n_splits[order]) // GROUP_SPLITS) | np.diff(forest.first_output[order])
-    return np.split(order, np.flatnonzero(starts) + 1)
-
-
-def _digits(weights: Ints, n_digits: int) -> Array:
-    """uint8, (width * n_digits, n_paths): each weight in base 256, with digits from -128 to 127, plus 128."""
-    shifted = weights + 128 * sum(256**digit for digit in range(n_digits))
-    return (shifted.T[:, None] >> 8 * np.arange(n_digits)[:, None]).astype(np.uint8).reshape(-1, len(weights))
+    The upper half's sum is the next plane. Halves are whole parts at first, which saves copying them.
+    """
+    low_bits, found = max(n_planes - _PART_BITS, 0), list[str]()
+    for bit in reversed(range(n_planes - low_bits)):
+        lower, upper = parts[: 2**bit], parts[2**bit :]
+        found.insert(0, reduce(g.Add, upper))
+        parts = (
+            [g.Add(*pair) for pair in zip(lower, upper, strict=False)] + lower[len(upper) :] if bit or low_bits else []
+        )
+    planes = g.join(found)
+    for bit in reversed(range(low_bits)):
+        halves = g.split(parts[0], [2**bit] * 2, axis=0)
+        planes = g.join([halves[1], g.Add(*g.split(planes, [2**bit] * 2, axis=0))])
+        parts = [g.Add(*halves)] if bit else []
+    return g.cast(g.Pad(planes, ints(0, 0, 0, 0, 0, -n_planes % 4, 0, 0)) if n_planes % 4 else planes, np.uint64)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from treelr_export.graph.nodes import ML, Graph
-from treelr_export.model.arrays import Array, Dtype, Floats, round_down
+from treelr_export.model.arrays import Array, Dtype, Floats, Ints, round_down
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.splits import Tests, distinct_tests
 
@@ -21,13 +21,13 @@ def tree_margins(g: Graph, x: str, n_columns: int, forest: Forest, bias: Floats,
     parts, column = [x], np.array([feature.column for feature in forest.features] or [0])
     masked = [index for index, feature in enumerate(forest.features) if feature.missing != NO_INTERVAL]
     if masked:
-        parts.append(with_missing_as_nan(g, x, n_columns, [forest.features[index] for index in masked], dtype))
+        parts.append(_with_missing_as_nan(g, x, n_columns, [forest.features[index] for index in masked], dtype))
         column[masked] = n_columns + np.arange(len(masked))
     node_column, threshold = column[forest.feature], np.zeros(forest.n_nodes)
     threshold[~forest.is_leaf] = forest.cuts[forest.cut_start[:-1][~forest.is_leaf]]
     if (is_set := forest.n_cuts > 1).any():
         tests = distinct_tests(forest, dtype)
-        parts.append(g.cast(set_results(g, x, n_columns, forest, tests, dtype), dtype))
+        parts.append(g.cast(set_results(g, x, n_columns, forest, tests, dtype)[0], dtype))
         node_column[is_set] = n_columns + len(masked) + tests.of_node[is_set] - tests.n_thresholds
         threshold[is_set] = 0.5
     return _tree_node(g, g.join(parts), forest, node_column, threshold, bias, dtype)
@@ -38,7 +38,7 @@ def widens_rows(forest: Forest) -> bool:
     return bool((forest.n_cuts > 1).any()) or any(feature.missing != NO_INTERVAL for feature in forest.features)
 
 
-def with_missing_as_nan(g: Graph, x: str, n_columns: int, features: Sequence[Feature], dtype: Dtype) -> str:
+def _with_missing_as_nan(g: Graph, x: str, n_columns: int, features: Sequence[Feature], dtype: Dtype) -> str:
     """The features' columns, with NaN for each missing value."""
     values = g.columns(x, [feature.column for feature in features], n_columns)
     if all(feature.missing == NO_INTERVAL for feature in features):
@@ -48,21 +48,26 @@ def with_missing_as_nan(g: Graph, x: str, n_columns: int, features: Sequence[Fea
     return g.Div(g.Mul(values, present), present)  # 0 / 0; several times quicker than Where
 
 
-def set_results(g: Graph, x: str, n_columns: int, forest: Forest, tests: Tests, dtype: Dtype) -> str:
-    """bool, (n_rows, n_sets): whether each row passes each set test."""
+def set_results(
+    g: Graph, x: str, n_columns: int, forest: Forest, tests: Tests, dtype: Dtype, *, packed: bool = False
+) -> tuple[str, Ints, int]:
+    """Whether each row passes each set test, as uint8 with a test to a byte or, if `packed`, to a bit.
+
+    Then each test's place along the row, and the row's bytes.
+    """
     used = np.unique(tests.feature[tests.n_thresholds :]).tolist()
-    searches, tables = [], []
+    searches, tables, places, n_bytes = [], [], [], 0
     for feature in used:
-        cuts, passed = tests.set_table(feature)
+        (cuts, passed), n_sets = tests.set_table(feature), len(tests.sets_of(feature))
         distinct, row = np.unique(passed, axis=0, return_inverse=True)
         searches.append((cuts, row.ravel()))
-        tables.append(
-            np.unpackbits(distinct, axis=1, count=len(tests.sets_of(feature)), bitorder="little").astype(np.bool_)
-        )
-    values = with_missing_as_nan(g, x, n_columns, [forest.features[feature] for feature in used], dtype)
-    rows = search(g, values, searches, dtype)
-    picks = g.split(rows, [1] * len(used))
-    return g.join([g.GatherND(table, pick) for table, pick in zip(tables, picks, strict=True)])
+        tables.append(distinct if packed else np.unpackbits(distinct, axis=1, count=n_sets, bitorder="little"))
+        places.append(n_bytes * (8 if packed else 1) + np.arange(n_sets))
+        n_bytes += tables[-1].shape[1]
+    values = _with_missing_as_nan(g, x, n_columns, [forest.features[feature] for feature in used], dtype)
+    picks = g.split(search(g, values, searches, dtype), [1] * len(used))
+    found = g.join([g.GatherND(table, pick) for table, pick in zip(tables, picks, strict=True)])
+    return found, np.concatenate(places), n_bytes
 
 
 def search(g: Graph, x: str, searches: Sequence[tuple[Array, Array]], dtype: Dtype) -> str:

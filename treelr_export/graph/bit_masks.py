@@ -1,0 +1,135 @@
+"""A forest's distinct tests as tensors of bits, 64 rows to a word, in standard operators that never branch.
+
+    rank each value among its feature's cuts, by a binary search on all features and rows at once
+    pack eight rows' ranks into a word, and transpose eight words into eight bit planes
+    rank > k, from ladders of the planes' upper and lower four bits
+
+Of a block of `n` rows, row `(8 * i + j) * n / 64 + w` is bit `8 * i + j` of word `w`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from treelr_export.graph.nodes import Graph, ints
+from treelr_export.graph.tree_operator import set_results
+from treelr_export.kernel.format import BAND_CUTS, MISSING_RANK
+from treelr_export.model.arrays import Array, Dtype, Ints
+from treelr_export.model.forest import NO_INTERVAL, Forest
+from treelr_export.model.splits import Tests
+
+WORD_ROWS = 64
+_BYTE_SHIFTS = 8 * np.arange(8, dtype=np.uint64)
+_KEEP = {4: np.uint64(0x0F0F0F0F0F0F0F0F), 2: np.uint64(0x3333333333333333), 1: np.uint64(0x5555555555555555)}
+
+
+def transpose_bits(g: Graph, x: str, n_items: int, n_given: int = 8) -> str:
+    """uint64 (8, n_items, n_words): bit j of each byte of result k is bit k of that byte of x[j].
+
+    Where only four are given, the other four count as zero.
+    """
+    for distance in (4, 2, 1) if n_given == 8 else (2, 1):
+        low, high = g.split(g.Reshape(x, ints(n_given, 1, -1)), [n_given // 2] * 2, axis=0)
+        moved = g.BitwiseAnd(
+            g.BitwiseXor(g.BitShift(low, np.uint64(distance), direction="RIGHT"), high), _KEEP[distance]
+        )
+        low = g.BitwiseXor(low, g.BitShift(moved, np.uint64(distance), direction="LEFT"))
+        x = g.join([low, g.BitwiseXor(high, moved)], axis=1)  # which turns the next pairs into the two halves
+    if n_given == 4:
+        x = g.BitwiseAnd(g.join([x, g.BitShift(x, np.uint64(4), direction="RIGHT")], axis=0), _KEEP[4])
+    return g.Reshape(x, ints(8, n_items, -1))
+
+
+def planes_of(g: Graph, numbers: str, n_items: int) -> str:
+    """Integers below 256, (n_items, n_rows), as bit planes: uint64 (8, n_items, n_words)."""
+    words = g.MatMul(np.uint64(1) << _BYTE_SHIFTS[None], g.Reshape(g.cast(numbers, np.uint64), ints(n_items, 8, -1)))
+    return transpose_bits(g, g.Transpose(g.Reshape(words, ints(n_items, 8, -1)), perm=[1, 0, 2]), n_items)
+
+
+def numbers_of(g: Graph, planes: str, n_items: int, n_planes: int) -> str:
+    """The inverse of `planes_of`, as int32, from four planes or eight."""
+    words = g.Reshape(g.Transpose(transpose_bits(g, planes, n_items, n_planes), perm=[1, 0, 2]), ints(n_items, 1, -1))
+    shifted = g.BitShift(words, _BYTE_SHIFTS[:, None], direction="RIGHT")
+    return g.Reshape(g.cast(g.cast(shifted, np.uint8), np.int32), ints(n_items, -1))  # Cast drops the upper bits
+
+
+@dataclass(frozen=True, eq=False)
+class Masks:
+    forest: Forest
+    tests: Tests
+    dtype: Dtype
+    bands: list[Ints]  # the threshold tests of each, the longest first
+
+    @classmethod
+    def of(cls, forest: Forest, tests: Tests, dtype: Dtype) -> "Masks":
+        by_feature = (tests.thresholds_of(feature) for feature in range(len(forest.features)))
+        bands = [own[start : start + BAND_CUTS] for own in by_feature for start in range(0, len(own), BAND_CUTS)]
+        return cls(forest, tests, dtype, sorted(bands, key=len, reverse=True))
+
+    @property
+    def n_levels(self) -> Ints:
+        return np.array([len(band).bit_length() for band in self.bands], np.int64)
+
+    def add_to(self, g: Graph, x: str, n_columns: int) -> str:
+        """int64, (n_tests, n_words): the rows that pass each test."""
+        parts = [self._threshold_masks(g, planes_of(g, self._ranks(g, x), len(self.bands)))] if self.bands else []
+        if self.tests.set_cuts:
+            found, place, n_bytes = set_results(g, x, n_columns, self.forest, self.tests, self.dtype, packed=True)
+            planes = g.Flatten(planes_of(g, g.Transpose(found), n_bytes), axis=2)
+            parts.append(g.Gather(planes, (place % 8 * n_bytes + place // 8).astype(np.int32)))
+        return g.cast(g.join(parts, axis=0), np.int64)
+
+    def _ranks(self, g: Graph, x: str) -> str:
+        """int32, (n_bands, n_rows). Bands drop out of the search as their cuts run out."""
+        features, n_levels = [self.forest.features[self.tests.feature[band[0]]] for band in self.bands], self.n_levels
+        columns = values = g.Gather(g.Transpose(x), ints(*(feature.column for feature in features)))
+        cuts = np.full((len(self.bands), 256), np.inf, self.dtype)
+        for row, band in zip(cuts, self.bands, strict=True):
+            row[: len(band)] = self.tests.threshold[band]
+
+        rank, finished, n_active = "", list[str](), len(self.bands)
+        for level in range(n_levels[0]):
+            if (n_left := int((n_levels > level).sum())) < n_active:
+                rank, done = g.split(rank, [n_left, n_active - n_left], axis=0)
+                values, n_active = g.Slice(values, ints(0), ints(n_left)), n_left
+                finished.insert(0, done)
+            middles = (2 * np.arange(2**level) + 1 << n_levels[:n_active, None] - level - 1) - 1
+            table: Array = np.take_along_axis(cuts[:n_active], middles, axis=1)
+            exceeds = g.cast(g.Greater(values, g.GatherElements(table, rank, axis=1) if level else table), np.int32)
+            rank = g.Add(g.Add(rank, rank), exceeds) if level else exceeds
+
+        if all(feature.missing == NO_INTERVAL for feature in features):
+            present = g.Equal(columns, columns)
+        else:
+            present = g.is_present(
+                columns, np.array([feature.missing_in(self.dtype) for feature in features])[..., None]
+            )
+        return g.Max(g.join([rank, *finished], axis=0), g.Mul(g.cast(g.Not(present), np.int32), np.int32(MISSING_RANK)))
+
+    def _threshold_masks(self, g: Graph, planes: str) -> str:
+        """rank >= 16 * h + l  is  high >= h and (high >= h + 1 or low >= l)."""
+        n_bands, ladder = len(self.bands), ""  # ladder[k] holds low >= k and high >= k
+        for bit in range(4):
+            plane = g.Gather(planes, ints(bit, bit + 4)[None])
+            rungs = (
+                [g.BitwiseOr(plane, ladder), g.BitwiseAnd(plane, ladder)]
+                if bit
+                else [g.BitwiseOr(plane, g.BitwiseNot(plane)), plane]
+            )
+            ladder = g.join(rungs, axis=0)
+        last = g.Gather(ladder, np.int64(15))
+        present = g.BitwiseNot(g.BitwiseAnd(*g.split(last, [1, 1], axis=0)))
+        table = g.Flatten(g.join([ladder, g.BitwiseAnd(g.Gather(ladder, ints(1), axis=1), present)], axis=1), axis=3)
+
+        band, least = np.zeros((2, self.tests.n_thresholds), np.int64)
+        for index, own in enumerate(self.bands):
+            band[own], least[own] = index, np.arange(len(own)) + 1
+        high, low = least // 16, least % 16
+
+        def rung(step: Ints, kind: Array | int) -> str:
+            """Of the lower bits (0), the upper (1), or the upper without the missing rows (2)."""
+            return g.Gather(table, ((step * 3 + kind) * n_bands + band).astype(np.int32))
+
+        above = rung(np.where(high < 15, high + 1, low), (high < 15) * 1)
+        at_least = rung(high, 2 - self.tests.missing_right[: len(band)])
+        return g.BitwiseAnd(at_least, g.BitwiseOr(above, rung(low, 0)))
