@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from treelr_export.graph.bit_masks import WORD_ROWS
-from treelr_export.graph.costs import TensorPlan
+from treelr_export.graph.costs import BLOCK_ROWS, TensorPlan
 from treelr_export.graph.links import kernel_link
 from treelr_export.graph.nodes import Graph, ints, value_info
 from treelr_export.graph.tree_operator import tree_margins, widens_rows
 from treelr_export.model.arrays import Dtype, Floats
 from treelr_export.model.forest import Forest
 from treelr_export.model.link import Link
-
-BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +54,9 @@ def standard_scores(g: Graph, x: str, core: Core, plan: TensorPlan | None) -> st
 
 
 def _in_blocks(g: Graph, x: str, multiple: int, score: Callable[[Graph, str], str]) -> str:
-    """Score equal blocks of at most BLOCK_ROWS rows, so that memory stays bounded. The last repeats the last row."""
+    """Score equal blocks of under twice BLOCK_ROWS, so that memory stays bounded. The last row fills up the last."""
     n_rows, one = g.Squeeze(g.Shape(x, end=1)), np.int64(1)
-    n_blocks = g.Max(g.Div(g.Add(n_rows, np.int64(BLOCK_ROWS - 1)), np.int64(BLOCK_ROWS)), one)
+    n_blocks = g.Max(g.Div(n_rows, np.int64(BLOCK_ROWS)), one)
     unit, last_row = g.Mul(n_blocks, np.int64(multiple)), g.Sub(n_rows, one)
     size = g.Mul(g.Div(g.Add(last_row, unit), unit), np.int64(multiple))
     first_rows = g.Range(np.int64(0), size, one)

@@ -44,7 +44,7 @@ def build_model(
     x, n_columns, forest = front.tree_input()
     n_sums = scorer.n_margins * (1 + wide)
     core = Core(split_values(forest) if wide else forest, np.zeros(n_sums), IDENTITY, n_columns, False, dtype)
-    plan = None if plain else plan_tensor_form(core.forest, n_sums, dtype)
+    plan = None if plain else plan_tensor_form(core.forest, n_columns, n_sums, dtype)
     names, text = tuple(c.name for c in scorer.columns), tuple(c.name for c in scorer.columns if c.is_text)
     signature = Signature(names, text, dtype, scorer.classes, named, (), source, plan.from_rows if plan else None)
 

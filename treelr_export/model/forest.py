@@ -9,6 +9,7 @@ One cut is the usual `x <= threshold` goes left. More cuts are a union of interv
 under any rule for turning a value into a code. Readers choose cuts that are exact for every float64 value.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -133,6 +134,11 @@ class Forest:
         for level, splits in enumerate(self.levels):
             depth[splits + 1] = depth[self.right[splits]] = level + 1
         return depth
+
+    @cached_property
+    def even_steps(self) -> float:
+        """How many splits a row meets in all trees, if each sends half of its rows either way."""
+        return math.fsum(len(splits) / 2.0**level for level, splits in enumerate(self.levels[:64]))
 
     def cuts_of(self, node: int) -> Floats:
         return self.cuts[self.cut_start[node] : self.cut_start[node + 1]]
