@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import ModelProto
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.parts import Parts, cut_at_operator
+from treelr_export.graph.protos import ModelProto
 from treelr_export.graph.signature import LABEL_IDS, Signature
 from treelr_export.kernel.pack.tables import engines_of, forcing
 from treelr_export.kernel.runtime import Kernel

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from onnx import ModelProto
-
 from treelr_export.errors import TreeLRError
+from treelr_export.graph.protos import ModelProto
 
 
 def open_session(proto: ModelProto, *, threads: int = 1, plugin: bool = False) -> Any:

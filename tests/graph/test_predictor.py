@@ -94,7 +94,8 @@ def test_predictor_loads_no_trainer_and_needs_no_program_on_the_path(tmp_path):
     code = (
         "import os, sys, treelr_export; os.environ['PATH'] = '';"
         "p = treelr_export.Predictor(sys.argv[1]); p.predict([[0] * 6]);"
-        "print(p.engine, {'sklearn', 'xgboost', 'pandas', 'onnxruntime'} & set(sys.modules))"
+        "print(p.engine, {'sklearn', 'xgboost', 'pandas', 'onnxruntime', 'onnx'} & set(sys.modules));"
+        "import onnx; assert treelr_export.Predictor(onnx.load(sys.argv[1])).engine == 'kernel'"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.onnx"], text=True) == "kernel set()\n"
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.nodes import value_info
+from treelr_export.graph.protos import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from treelr_export.graph.signature import LABEL_IDS, Signature, label_encoders
 from treelr_export.kernel import format as fmt
 from treelr_export.model.arrays import Array
@@ -38,17 +37,17 @@ def cut_at_operator(proto: ModelProto, signature: Signature) -> Parts | None:
     x, sums, inputs = (
         node.input[0],
         node.output[0],
-        [proto.graph.input[0], value_info(LABEL_IDS, np.int64, ["N", None])],
+        [proto.graph.input[0], _tensor(LABEL_IDS, TensorProto.INT64)],
     )
     encoders = label_encoders(proto)
     later = [output for output in proto.graph.output if output.name not in (sums, "label")]
     return Parts(
         label_ids=tuple(LabelIds(*encoders.get(name, ((), 1))) for name in signature.text),
         read_text=[place for place, name in enumerate(signature.text) if name in encoders],
-        front=None if x == "X" else _extract(proto, inputs, [value_info(x, signature.dtype, None)]),
+        front=None if x == "X" else _extract(proto, inputs, [ValueInfoProto(name=x)]),
         tables=np.frombuffer(stored[0].raw_data, np.uint8),
         sums=sums,
-        tail=_extract(proto, [*inputs, value_info(sums, np.float32, ["N", None])], later) if later else None,
+        tail=_extract(proto, [*inputs, _tensor(sums, TensorProto.FLOAT)], later) if later else None,
     )
 
 
@@ -59,10 +58,15 @@ def _extract(proto: ModelProto, inputs: Sequence[ValueInfoProto], outputs: Seque
             nodes.append(node)
             needed |= _reads(node)
     constants = [tensor for tensor in proto.graph.initializer if tensor.name in needed]
-    graph = helper.make_graph(
-        nodes[::-1], "part", [value for value in inputs if value.name in needed], outputs, constants
-    )
-    return helper.make_model(graph, ir_version=proto.ir_version, opset_imports=proto.opset_import)
+    inputs = [value for value in inputs if value.name in needed]
+    graph = GraphProto(name="part", node=nodes[::-1], input=inputs, output=outputs, initializer=constants)
+    return ModelProto(graph=graph, ir_version=proto.ir_version, opset_import=proto.opset_import)
+
+
+def _tensor(name: str, element_type: int) -> ValueInfoProto:
+    value = ValueInfoProto(name=name)
+    value.type.tensor_type.elem_type = element_type
+    return value
 
 
 def _reads(node: NodeProto) -> set[str]:

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
 
 from treelr_export.errors import TreeLRError
+from treelr_export.graph.protos import ModelProto, TensorProto
 from treelr_export.model.arrays import Array, Dtype
 from treelr_export.model.columns import Column, Rows
 from treelr_export.model.scorer import ClassLabel
