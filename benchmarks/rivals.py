@@ -141,21 +141,18 @@ def _ydf(case: Case) -> Rival:
 def _lignum(case: Case, path: Path) -> Iterator[Rival]:
     import lignum
 
-    def prepare(rows: Any) -> Any:
-        return (
-            rows.astype(np.float64)
-            if isinstance(rows, np.ndarray)
-            else pyarrow.Table.from_pandas(rows, preserve_index=False)
-        )
+    def rival(name: str, model: Any) -> Rival:
+        if isinstance(case.rows, np.ndarray):
+            return Rival(name, lambda rows: model.predict(rows, False, 1), lambda rows: rows.astype(np.float64))
+        # It reads a frame's categories through Arrow, and trusts their codes to be those of training.
+        return Rival(name, lambda rows: model.predict(pyarrow.Table.from_pandas(rows, None, False, 1), False, 1))
 
-    plain = lignum.load(str(path))
-    yield Rival("lignum", lambda rows: plain.predict(rows, False, 1), prepare)
+    yield rival("lignum", lignum.load(str(path)))
     if case.source.scorer.forest.n_nodes <= MOST_COMPILED_NODES:
         library = case.folder / "lignum.so"
         if not library.exists():
             lignum.load(str(path)).compile(library=str(library))
-        compiled = lignum.load(str(path), compiled=str(library))
-        yield Rival("lignum compiled", lambda rows: compiled.predict(rows, False, 1), prepare)
+        yield rival("lignum compiled", lignum.load(str(path), compiled=str(library)))
 
 
 def _lleaves(case: Case, python: str) -> Rival:

@@ -5,6 +5,7 @@ This is on the path of every prediction, so it imports no library that the calle
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -17,6 +18,7 @@ from treelr_export.model.arrays import Array
 from treelr_export.model.columns import LabelIds, Rows
 
 _NUMERIC_KINDS = "fiub"
+_PLAIN_NUMBERS = {float, int, bool, type(None), np.float32, np.float64, np.int32, np.int64}
 _EXACT_INTEGERS = {2: 2.0**11, 4: 2.0**24}  # by a float's size in bytes; 2**53 for the rest
 _CODED_FROM = 512  # rows; from here it pays to find an Arrow column's distinct labels first
 
@@ -85,9 +87,9 @@ def _is_pandas(X: Any) -> bool:
 def _table(X: Any) -> tuple[tuple[str, ...], int, Callable[[int], _Cells]] | None:
     """A table's names, its length, and a function from a place to that column. None if `X` has no names."""
     if _is_pandas(X):
-        keys = X.columns.tolist()
-        series = (lambda place: X[keys[place]]) if X.columns.is_unique else (lambda place: X.iloc[:, place])
-        return tuple(map(str, keys)), len(X), lambda place: _from_pandas(series(place).array)
+        # The public way makes a Series of each column, which costs more than scoring a small batch.
+        array = getattr(X, "_get_column_array", lambda place: X.iloc[:, place].array)
+        return tuple(map(str, X.columns.tolist())), len(X), lambda place: _from_pandas(array(place))
     if hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):
         import pyarrow as pa
 
@@ -117,6 +119,8 @@ def _uniform_matrix(X: Any, places: list[int]) -> Array | None:
 
 
 def _from_pandas(array: Any) -> _Cells:
+    if type(array) is np.ndarray:
+        return array
     kind = type(array).__name__
     if kind == "Categorical":
         labels = array.categories
@@ -153,21 +157,33 @@ def _masked(array: Any) -> Array:
 def _from_arrow(column: Any) -> _Cells:
     import pyarrow as pa
 
+    column = column.chunk(0) if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1 else column
+    if isinstance(column, pa.DictionaryArray) and _is_string(labels := column.dictionary):
+        is_whole = not labels.null_count and not column.null_count
+        if is_whole and len(labels) <= max(len(column), _CODED_FROM):
+            return _Coded(_as_numpy(labels).tolist(), _as_numpy(column.indices))
     if pa.types.is_dictionary(column.type):
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-        labels = pa.large_string() if pa.types.is_string_view(column.type.value_type) else column.type.value_type
-        column = pa.chunked_array([chunk.dictionary.cast(labels).take(chunk.indices) for chunk in chunks], labels)
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        kind = pa.large_string() if pa.types.is_string_view(column.type.value_type) else column.type.value_type
+        column = pa.chunked_array([chunk.dictionary.cast(kind).take(chunk.indices) for chunk in chunks], kind)
+    if _is_string(column):
         column = column.fill_null("") if column.null_count else column
         if len(column) < _CODED_FROM or 2 * len(column[:_CODED_FROM].unique()) > _CODED_FROM:
-            return np.asarray(column)
-        coded = column.dictionary_encode()
-        coded = coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded
-        return _Coded(np.asarray(coded.dictionary).tolist(), np.asarray(coded.indices))
+            return _as_numpy(column)
+        return _from_arrow(pa.table([column.dictionary_encode()], [""]).combine_chunks().column(0))
     if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
         filled = column.fill_null(pa.scalar(0).cast(column.type))
         return np.ma.masked_array(np.asarray(filled), np.asarray(column.is_null()))
-    return np.asarray(column)
+    return _as_numpy(column)
+
+
+def _is_string(column: Any) -> bool:
+    return str(column.type) in ("string", "large_string")
+
+
+def _as_numpy(column: Any) -> Array:
+    array: Array = column.to_numpy(zero_copy_only=False)
+    return array
 
 
 def _array(X: Any, absent: float, keep_objects: bool) -> Array:
@@ -209,7 +225,7 @@ def _gather(
     for place, index in enumerate(i for i, name in enumerate(names) if name in text):
         cells = column(index)
         if isinstance(cells, _Coded):
-            labels[:, place] = ids[place]([*cells.labels, ""])[cells.codes] if ids else _spelled_out(cells)
+            labels[:, place] = ids[place]([*cells.labels, ""]).take(cells.codes) if ids else _spelled_out(cells)
         else:
             spelled = _labels(cells, names[index], first_row)
             labels[:, place] = ids[place](spelled) if ids else spelled
@@ -224,6 +240,9 @@ def _numbers(cells: Array, name: str, first_row: int) -> Array:
     """Integers past 2**53 are rounded, as every training library rounds them. Labels that long are text columns."""
     if cells.dtype.kind in _NUMERIC_KINDS:
         return np.where(cells.mask, np.nan, cells.data) if isinstance(cells, np.ma.MaskedArray) else cells
+    if set(map(type, cells)) <= _PLAIN_NUMBERS:
+        with suppress(OverflowError):
+            return cells.astype(np.float64)
     numbers = np.empty(len(cells))
     for row, cell in enumerate(cells):
         try:

@@ -1,4 +1,4 @@
-"""ONNX's message types without the rest of its package, whose import takes longer than all else before a first score."""
+"""ONNX's message types without its package, whose import takes longer than all else before a first score."""
 
 import importlib.util
 import runpy

@@ -78,14 +78,14 @@ def emit_walk(module: Any, isa: Isa) -> Stage:
         return node["next"] + ((row + (node["where"] >> 6)).get("u8") << (node["where"] & 63) > node["key"]).to(I64)
 
     with b.loop(0, n_trees) as tree:
-        reached.put("u4", tree, step(tree))
+        reached.put("u4", tree, step(step(step(tree))))
         moving.put("u4", tree, tree)
     n_moving = b.variable(n_trees)
     with b.repeat() as leave_if:
         kept = b.variable(0)
         with b.loop(0, n_moving.value) as index:
             tree = moving.get("u4", index)
-            after = step(step(reached.get("u4", tree)))
+            after = step(step(step(reached.get("u4", tree))))
             reached.put("u4", tree, after)
             moving.put("u4", kept.value, tree)
             kept.value += nodes.record(fmt.NODE, after)["next"].differs(after).to(I64)
