@@ -7,7 +7,6 @@ from dataclasses import dataclass
 class Isa:
     name: str
     vector_bytes: int
-    n_registers: int
     features: tuple[str, ...]  # LLVM's names for what it needs beyond the architecture's baseline
     byte_lookup_sizes: tuple[int, ...]  # sizes of weight table that are quicker to look up a byte at a time
 
@@ -19,11 +18,11 @@ class Isa:
 
 _AVX2_FEATURES = ("avx2", "fma", "bmi", "bmi2", "popcnt")
 AVX512 = Isa(
-    "avx512", 64, 32, (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vbmi"), (64, 128, 256)
+    "avx512", 64, (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vbmi"), (64, 128, 256)
 )
-AVX2 = Isa("avx2", 32, 16, _AVX2_FEATURES, (16, 32, 64))
-NEON = Isa("neon", 16, 32, (), (8, 16, 32, 64))
-PORTABLE = Isa("portable", 16, 16, (), ())
+AVX2 = Isa("avx2", 32, _AVX2_FEATURES, (16, 32, 64))
+NEON = Isa("neon", 16, (), (8, 16, 32, 64))
+PORTABLE = Isa("portable", 16, (), ())
 ISAS = (AVX512, AVX2, NEON, PORTABLE)  # the order of the per-CPU fields in the tables' header
 
 

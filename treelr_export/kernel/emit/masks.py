@@ -120,8 +120,8 @@ def _rank(b: Stage, band: Record, column: Value, item: int) -> None:
             parts = (part << 8 * q for q, part in enumerate(quarters[4 * word : 4 * word + 4]))
             (b.area("ranks") + (first + word) * size).store(reduce(or_, parts))
 
-    # Each level waits for the last, so as many searches run side by side as the registers hold.
-    for first, n_words in b.words(max(1, b.isa.n_registers // 4 // item)):
+    # Each level waits for the last, so eight vectors are searched side by side.
+    for first, n_words in b.words(8 // item):
         rank_words(first, n_words)
 
 

@@ -3,9 +3,9 @@
     keys = the row's values as integers in the same order, twice: missing as the lowest, and as the highest
     words = for each feature with set tests, their bits for its value, found by binary search
     while any tree has moved:
-        for each such tree: node = node.next + (row[node.where] << node.shift > node.key)
+        for each such tree, three times: node = node.next + (row[node.where] << node.shift > node.key)
 
-Taking a level of all trees at a time lets their cache misses overlap, and nothing branches on the row.
+Taking all trees in turn lets their cache misses overlap, and nothing branches on the row.
 """
 
 from typing import Any
@@ -63,7 +63,7 @@ def _n_exceeded(b: Stage, lookup: Record, value: Value) -> Value:
     with b.repeat() as leave_if:
         leave_if(count.value <= 1)
         half = count.value // 2
-        low.value += half * (value > cuts.get("f8", low.value + half - 1)).to(I64)
+        low.value += half & 0 - (value > cuts.get("f8", low.value + half - 1)).to(I64)
         count.value -= half
     return low.value + (value > cuts.get("f8", low.value)).to(I64)
 
