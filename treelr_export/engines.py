@@ -22,6 +22,16 @@ Outputs: TypeAlias = dict[str, Array]
 _TASK_ROWS = 2048  # the fewest that are worth a thread's waking
 
 
+def best_class(scores: Array) -> Array:
+    """The place of each row's first highest score. For two classes `argmax` takes as long as a small model."""
+    best: Array = (
+        scores.argmax(axis=1)
+        if scores.shape[1] != 2 or len(scores) < 128
+        else (scores[:, 1] > scores[:, 0]).astype(np.intp)
+    )
+    return best
+
+
 class _Session:
     def __init__(self, proto: ModelProto, threads: int) -> None:
         self._session: Any = open_session(proto, threads=threads)
@@ -74,7 +84,7 @@ class KernelEngine:
     def __call__(self, rows: Rows) -> Outputs:
         outputs = self._run(rows, tail=True)
         if self._signature.classes is not None:
-            outputs["label"] = self._signature.labels[outputs["probabilities"].argmax(axis=1)]
+            outputs["label"] = self._signature.labels[best_class(outputs["probabilities"])]
         return {name: outputs[name] for name in self._signature.outputs}
 
     def scores(self, rows: Rows) -> Array:

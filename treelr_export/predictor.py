@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from treelr_export.engines import KernelEngine, Outputs, StockEngine
+from treelr_export.engines import KernelEngine, Outputs, StockEngine, best_class
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.parts import cut_at_operator
 from treelr_export.graph.signature import ModelLike, Signature, load_model
@@ -61,7 +61,7 @@ class Predictor:
         if scores is None:
             scores = self._scores(X)
         if self.signature.classes is not None:
-            labels: Array = self._classes[scores.argmax(axis=1)]
+            labels: Array = self._classes[best_class(scores)]
             return labels
         return scores[:, 0] if scores.shape[1] == 1 else scores
 

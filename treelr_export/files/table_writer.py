@@ -54,7 +54,9 @@ def _parquet(file: IO[bytes]) -> Iterator[Callable[[Any], None]]:
             # Scores neither repeat nor compress, and trying costs more than computing them.
             text = [field.name for field in batch.schema if pa.types.is_string(field.type)]
             packed = {field.name: "none" if pa.types.is_floating(field.type) else "snappy" for field in batch.schema}
-            writer = pq.ParquetWriter(file, batch.schema, use_dictionary=text, compression=packed)
+            writer = pq.ParquetWriter(
+                file, batch.schema, use_dictionary=text, compression=packed, write_statistics=False
+            )
         writer.write(batch)
 
     try:
