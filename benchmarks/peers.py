@@ -63,27 +63,30 @@ def lead(times: Times, ours: str = OURS) -> float:
 
 
 def report(results: dict[str, dict[str, dict[int, Times]]], sizes: Sequence[int]) -> None:
-    print("Times as fast as the fastest peer, which is named:\n")
     rows: list[list[object]] = []
     for data_set, shapes in results.items():
         for shape, by_size in shapes.items():
             rows.append([f"{data_set}, {shape}", *(f"{lead(t):.1f} {fastest_peer(t)}" for t in by_size.values())])
-        means = (geometric_mean(lead(by_size[size]) for by_size in shapes.values()) for size in sizes)
-        rows.append([f"**{data_set}, geometric mean**", *(f"**{mean:.1f}**" for mean in means)])
-    print(markdown(["Batch", *(f"{size:,}" for size in sizes)], rows))
+    print(markdown(["Times the fastest peer's speed, at batch", *(f"{size:,}" for size in sizes)], rows))
+
+    def mean_lead(data_set: str, size: int, ours: str, left_out: str) -> str:
+        cells = ({n: t for n, t in by_size[size].items() if n != left_out} for by_size in results[data_set].values())
+        return f"{geometric_mean(lead(times, ours) for times in cells):.1f}"
+
+    rows = [
+        [
+            f"{label}: {', '.join(results)}",
+            *(", ".join(mean_lead(d, size, ours, out) for d in results) for size in sizes),
+        ]
+        for ours, path in ((OURS, ""), (OURS_AVX2, "AVX2 path, "))
+        for out, label in (("", f"{path}all peers"), ("CatBoost", f"{path}peers on the same trees"))
+    ]
+    print(markdown(["Geometric mean over the shapes, at batch", *(f"{size:,}" for size in sizes)], rows))
     data_set, shapes = next(iter(results.items()))
     for size in sizes:
         names = dict.fromkeys(name for by_size in shapes.values() for name in by_size[size])
-        print(f"Nanoseconds a row, {data_set}, batch {size:,}:\n")
-        print(
-            markdown(
-                ["", *shapes], [[name, *(s[size].get(name, "not run") for s in shapes.values())] for name in names]
-            )
-        )
-    for data_set, shapes in results.items():
-        leads = [lead(by_size[1024], OURS_AVX2) for by_size in shapes.values() if 1024 in by_size]
-        if leads:
-            print(f"AVX2 path, {data_set}, batch 1,024: {geometric_mean(leads):.1f}x, and at least {min(leads):.1f}x")
+        rows = [[name, *(by_size[size].get(name, "not run") for by_size in shapes.values())] for name in names]
+        print(markdown([f"ns a row, {data_set}, batch {size:,}", *shapes], rows))
 
 
 def plot(shapes: dict[str, dict[int, Times]], title: str, path: Path) -> None:

@@ -24,12 +24,13 @@ MEMORY = """
 import resource, sys, numpy, onnxruntime
 options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession(sys.argv[1], options)
+session.run(None, {"X": numpy.ones((1, session.get_inputs()[0].shape[1]), "f4")})
 rows = numpy.empty((1_000_000, session.get_inputs()[0].shape[1]), "f4"); rows[:] = 1
 open("/proc/self/clear_refs", "w").write("5")
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 before = peak()
 outputs = session.run(None, {"X": rows})
-print((peak() - before - sum(output.nbytes for output in outputs)) / 1e6)
+print((peak() - before) / 1e6)
 """
 
 
@@ -130,7 +131,14 @@ def costs(cases: dict[str, Case]) -> None:
         rows.append(
             [shape, proto.ByteSize() / 1e6, proto.ByteSize() / plain.ByteSize(), *(s * 1e3 for s in loads), extra]
         )
-    header = "File, MB", "Over --plain", "Load --plain, ms", "Load stock", "Load plugin", "MB for 1M rows"
+    header = (
+        "File, MB",
+        "Over --plain",
+        "Load --plain, ms",
+        "Load stock",
+        "Load plugin",
+        "MB for 1M rows, output included",
+    )
     print(markdown(["", *header], rows), flush=True)
 
 

@@ -79,7 +79,9 @@ def test_a_regression_table_is_judged_by_rmse(tmp_path):
     found = compare(table, max_rows=100, threads=1)
     assert found.n_train_rows == 100 and 700 < found.models[-1].figures["rmse"].value < 1500
     text = str(found)
-    assert "RMSE against default" in text and "sampled from 192" in text and "online updates are for classifiers" in text
+    assert (
+        "RMSE against default" in text and "sampled from 192" in text and "online updates are for classifiers" in text
+    )
     assert not any("ROC" in title or "NE" in title for title in Page(page.render(found)).plots)
 
 

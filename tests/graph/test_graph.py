@@ -7,7 +7,9 @@ import pytest
 from tests.forests import random_rows, random_scorer
 from treelr_export.engines import every_engine
 from treelr_export.graph.build import build_model
+from treelr_export.graph.costs import TensorPlan, plan_tensor_form
 from treelr_export.graph.signature import Signature
+from treelr_export.graph.tensor_form import TensorForm
 from treelr_export.model import evaluate
 from treelr_export.model import link as links
 from treelr_export.model.columns import Column, decode, encode
@@ -15,6 +17,14 @@ from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine, Branches, Interp
 from treelr_export.model.prune import prune
 from treelr_export.model.scorer import LabelTerm, NumberTerm
 from treelr_export.sessions import open_session
+
+
+@pytest.fixture(autouse=True)
+def tensor_form_wherever_it_can_run(monkeypatch):
+    def plan(forest, n_columns, n_margins, dtype):
+        return TensorPlan(TensorForm(forest, dtype), 100) if 1 < np.diff(forest.leaf_start).max() <= 256 else None
+
+    monkeypatch.setattr("treelr_export.graph.build.plan_tensor_form", plan)
 
 
 def runners(proto):
@@ -59,6 +69,10 @@ def assert_graph_is_the_scorer(scorer, matrix, dtype, *, rtol=2e-6, atol=1e-9, *
                 dict(n_trees=100, sets=0.3, width=3, link=SOFTMAX),
                 dict(n_trees=200, n_runs=4, link=SOFTMAX),
                 dict(n_trees=2, n_leaves=2000, chain=True),
+                dict(n_trees=40, n_leaves=256, n_columns=2, n_cuts=2000),
+                dict(n_trees=30, n_leaves=2, sets=1.0),
+                dict(n_trees=30, width=9, n_runs=2),
+                dict(n_trees=6, n_leaves=3, n_runs=6),
             ]
         )
     ),
@@ -130,6 +144,17 @@ def test_wide_sums_keep_digits_that_float32_sums_lose():
     scorer = replace(scorer, forest=scorer.forest.with_values(values))
     rows = random_rows(scorer, 300, "float32")
     assert_graph_is_the_scorer(scorer, rows, "float32", atol=1e-6, wide=True, margin=True)
+
+
+def test_the_tensor_form_is_planned_only_for_models_that_gain():
+    def from_rows(n_columns=6, **shape):
+        plan = plan_tensor_form(random_scorer(0, n_columns=n_columns, **shape).forest, n_columns, 1, "float32")
+        return plan and plan.from_rows
+
+    assert 64 <= from_rows(n_trees=600, n_leaves=16) < from_rows(n_trees=100, n_leaves=16) <= 1024
+    assert from_rows(n_trees=3) is None
+    assert from_rows(n_trees=100, n_leaves=300) is None
+    assert from_rows(n_trees=100, n_columns=1000) is None
 
 
 def test_pruning_keeps_the_margins_and_drops_what_an_l1_head_zeroes():
