@@ -98,7 +98,7 @@ class Value:
 
     def get(self, dtype: Any, index: "Value | int" = 0) -> "Value":
         """Item `index` of an array of `dtype` that starts here. Integers come back as 64 bits."""
-        value = (self + index * np.dtype(dtype).itemsize).load(_scalar_type(np.dtype(dtype)))
+        value: Value = (self + index * np.dtype(dtype).itemsize).load(_scalar_type(np.dtype(dtype)))
         return value.to(I64) if isinstance(value.type, ir.IntType) else value
 
     def put(self, dtype: Any, index: "Value | int", value: Operand) -> None:

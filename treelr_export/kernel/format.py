@@ -114,7 +114,8 @@ def reading(kind: Any, feature: Feature, dtype: Dtype, **fields: int) -> Array:
 
 def key_bytes(n_values: Count) -> Count:
     """The size of each copy of the walk's keys: whole vectors, and at least one."""
-    return (n_values // 8 + 1) * 64
+    size: Count = (n_values // 8 + 1) * 64
+    return size
 
 
 def operator_name(dtype: Dtype, *, labels: bool) -> str:

@@ -229,7 +229,7 @@ def check_size(n_nodes: int) -> None:
 def _pre_order(left: Ints, right: Ints, start: Ints) -> tuple[Ints, Ints, Ints]:
     """The live nodes in pre-order, then each tree's start and each node's right child in that order."""
     first, size = np.repeat(start[:-1], np.diff(start)), np.repeat(np.diff(start), np.diff(start))
-    seen, levels, nodes = np.zeros(len(left), np.bool_), [], start[:-1]
+    seen, levels, nodes = np.zeros(len(left), np.bool_), list[tuple[Ints, ...]](), start[:-1]
     seen[nodes] = True
     while len(splits := nodes[left[nodes] >= 0]):
         if len(levels) == MAX_DEPTH:
