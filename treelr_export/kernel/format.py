@@ -52,7 +52,7 @@ BAND = _reader(
     "first_mask n_tests "  # test k is `rank > k`
     "first_set n_sets"
 )
-SET = _record("group", ("bits", "u1", 256))  # by reversed rank, what this band adds to eight set tests
+SET = _record("", ("bits", "u1", 256))  # by reversed rank, what a band adds to a group of eight set tests
 GROUP = _record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
 STEP = np.dtype("<u4")  # mask << 8 | parent: a leaf is a candidate where its parent is one and the mask is set
 RUN = _record("n_trees first_output")
@@ -73,6 +73,7 @@ SECTIONS: Mapping[str, Any] = {
     "bands": BAND,  # in order of column
     "cuts": np.dtype("<u4"),  # values of the input's type, so a float64 takes two
     "sets": SET,
+    "set_groups": np.dtype("<u4"),  # the group of each
     "missing_left": np.dtype("<u4"),  # for each mask of a threshold test: all ones if missing values fail it
     "groups": GROUP,
     "steps": STEP,  # by group, piece and leaf
@@ -96,7 +97,7 @@ SECTIONS: Mapping[str, Any] = {
 HEADER = _record(
     "magic item_size link n_columns "
     "n_offsets "  # 0, or n_margins if the last columns are to be added to the margins
-    "width n_trees n_set_groups n_lane_bytes n_copied n_row_words",
+    "width n_trees n_mask_groups n_lane_bytes n_copied n_row_words",
     ("blocks_from", "<u4", len(ISAS)),  # the fewest rows that the block engine takes
     ("use_lanes", "<u4", len(ISAS)),  # which engine takes fewer: 1 for lanes, 0 for the walk
     *((f"{part}_{name}", "<u4") for name in SECTIONS for part in ("at", "n")),  # byte offset and item count

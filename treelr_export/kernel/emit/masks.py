@@ -5,7 +5,8 @@
         rank each value by a binary search whose cuts are held in registers
         transpose the eight vectors of ranks into eight bit planes
         mask[k] = rank > k, in two operations on the planes' upper and lower four bits
-        mask[set] ^= the set's bit for each rank
+        bytes[group] ^= the bits of eight set tests, looked up by rank
+    transpose each group's bytes into its eight masks
 
 Row `r` of the block is in word `r // size` of the eight, where `size` is the bytes in a vector. Within a word, byte
 `4 * i + q` holds lane `i` of its quarter `q`, and bit `w` of a mask's byte belongs to word `w`.
@@ -41,8 +42,11 @@ def emit_masks(module: Any, isa: Isa, item: int) -> Stage:
         _rank(b, band, b.area("columns") + (band["column"] - tile.value) * (isa.block_rows * item), item)
         with b.when(band["n_tests"] > 0):
             _threshold_masks(b, band)
-        with b.loop(0, band["n_sets"]) as own:
-            _set_masks(b, band, b.tables.record("sets", band["first_set"] + own))
+        _add_set_bytes(b, band)
+    with b.loop(b.tables.first_set_mask, b.tables.n_masks, 8) as first:
+        places = [masks + (first + test) * size for test in range(8)]
+        for place, bits in zip(places, b.simd.transpose_bits([own.load(b.simd.ints) for own in places]), strict=True):
+            place.store(bits)
     b.ret()
     return b
 
@@ -155,14 +159,15 @@ def _threshold_masks(b: Stage, band: Record) -> None:
             (masks + test * size).store((above | (same & above_low[low])) & ~excluded)
 
 
-def _set_masks(b: Stage, band: Record, entry: Record) -> None:
-    simd, table = b.simd, entry.address("bits")
-    words, if_missing = b.area("indices"), (table + fmt.MISSING_RANK).load(I8)
+def _add_set_bytes(b: Stage, band: Record) -> None:
+    """Until the last band, a group's eight masks hold its eight words of bytes."""
+    simd, masks = b.simd, b.area("masks") + b.tables.first_set_mask * b.simd.size
     for n_levels in b.cases(band["n_levels"], (5, 6, 8)):
-        with b.loop(0, b.n_words) as word:
-            ranks = (b.area("ranks") + word * simd.size).load(simd.bytes)
-            found = b.select(ranks < fmt.MISSING_RANK, simd.lookup_bytes(table, 2**n_levels, ranks), if_missing)
-            (words + word * simd.size).store(found)
-    masks = b.area("masks") + (b.tables.first_set_mask + entry["group"] * 8) * simd.size
-    for test, bits in enumerate(simd.transpose_bits([(words + word * simd.size).load(simd.ints) for word in range(8)])):
-        (masks + test * simd.size).store((masks + test * simd.size).load(simd.ints) ^ bits)
+        with b.loop(0, band["n_sets"]) as own, b.loop(0, b.n_words) as word:
+            entry = band["first_set"] + own
+            table, ranks = b.tables.record("sets", entry).start, (b.area("ranks") + word * simd.size).load(simd.bytes)
+            found = simd.lookup_bytes(table, 2**n_levels, ranks)
+            if n_levels < 8:
+                found = b.select(ranks < fmt.MISSING_RANK, found, (table + fmt.MISSING_RANK).load(I8))
+            place = masks + (b.tables.section("set_groups").get("u4", entry) * 8 + word) * simd.size
+            place.store(place.load(simd.bytes) ^ found)

@@ -58,7 +58,7 @@ class Tables:
 
     @property
     def n_masks(self) -> Value:
-        return self.first_set_mask + self["n_set_groups"] * 8
+        return self.first_set_mask + self["n_mask_groups"] * 8
 
     @property
     def key_bytes(self) -> Value:

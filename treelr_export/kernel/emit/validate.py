@@ -49,7 +49,7 @@ def _check_header(b: Builder, tables: Tables, require: Require) -> None:
         tables["n_offsets"].equals(0) | tables["n_offsets"].equals(n_margins),
         tables["n_offsets"] <= tables["n_columns"],
         tables["n_copied"] <= tables["n_columns"],
-        tables["n_set_groups"] <= tables["n_row_words"] * 8,
+        tables["n_mask_groups"] <= tables["n_row_words"] * 8,
         tables["n_row_words"] <= tables["n_lookup_words"],
         tables.n_row_bytes <= fmt.MAX_ROW_BYTES,
         tables["n_missing_left"] > fmt.ONES,
@@ -74,8 +74,9 @@ def _check_bands(b: Builder, tables: Tables, require: Require) -> None:
             band["first_set"] + band["n_sets"] <= tables["n_sets"],
             n_sets.value <= tables["n_sets"],
         )
+    require("sets", tables["n_sets"].equals(tables["n_set_groups"]))
     with b.loop(0, tables["n_sets"]) as index:
-        require("sets", tables.record("sets", index)["group"] < tables["n_set_groups"])
+        require("sets", tables.section("set_groups").get("u4", index) < tables["n_mask_groups"])
 
 
 def _check_blocks(b: Builder, tables: Tables, require: Require) -> None:

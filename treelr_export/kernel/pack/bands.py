@@ -23,6 +23,7 @@ class _Bands:
         self.records: list[Array] = []
         self.cuts: list[Array] = []
         self.sets: list[Array] = []
+        self.set_groups: list[Array] = []
         self.n_cuts = self.n_sets = 0
 
     def add(self, feature: Feature, cuts: Array, **fields: int) -> None:
@@ -43,10 +44,11 @@ class _Bands:
         for start in range(0, len(cuts), fmt.BAND_CUTS):
             changes = passed[:-1][start : start + fmt.BAND_CUTS + 1] ^ passed[start]
             records = np.zeros(passed.shape[1], fmt.SET)
-            records["group"] = first_group + np.arange(len(records))
             records["bits"][:, _reversed_bits((len(changes) - 1).bit_length())[: len(changes)]] = changes.T
             records["bits"][:, fmt.MISSING_RANK] = 0 if start else passed[-1]
-            self.sets.append(records[records["bits"].any(axis=1)])
+            changed = np.flatnonzero(records["bits"].any(axis=1))
+            self.sets.append(records[changed])
+            self.set_groups.append(first_group + changed)
             self.add(feature, cuts[start:][: fmt.BAND_CUTS], first_set=self.n_sets, n_sets=len(self.sets[-1]))
             self.n_sets += len(self.sets[-1])
 
@@ -74,6 +76,7 @@ def pack_bands(forest: Forest, tests: Tests, dtype: Dtype) -> tuple[dict[str, Ar
         "bands": np.concatenate([np.zeros(0, fmt.BAND), *bands.records]),
         "cuts": np.concatenate([np.zeros(0, dtype), *bands.cuts]).view(np.uint32),
         "sets": np.concatenate([np.zeros(0, fmt.SET), *bands.sets]),
+        "set_groups": np.concatenate([np.zeros(0), *bands.set_groups]),
         "missing_left": missing_left,
     }
     return sections, n_groups, mask[tests.of_node]

@@ -26,9 +26,9 @@ class _Costs:
     lane_lookup: float  # more for each step and each 16 bytes of the row
 
 
-_AVX2_COSTS = _Costs(20, 10, 0.047, 0.9, lane_band=2.6, lane_step=1.0, lane_lookup=1.1)
+_AVX2_COSTS = _Costs(20, 8, 0.047, 0.9, lane_band=2.6, lane_step=1.0, lane_lookup=1.1)
 _COSTS = {
-    AVX512: _Costs(35, 7, 0.011, 1.4, lane_band=1.8, lane_step=0.8, lane_lookup=0.08),
+    AVX512: _Costs(35, 2.5, 0.011, 1.4, lane_band=1.8, lane_step=0.8, lane_lookup=0.08),
     AVX2: _AVX2_COSTS,
     NEON: _AVX2_COSTS,
     PORTABLE: _Costs(20, 8, 0.002, 3.3, lane_band=6, lane_step=40, lane_lookup=0.5),

@@ -22,7 +22,7 @@ def pack(
 ) -> Array:
     """The tables, as uint8. With `offsets`, the last of the `n_columns` are added to the margins, one to each."""
     tests = distinct_tests(forest, dtype)
-    bands, n_set_groups, masks = pack_bands(forest, tests, dtype)
+    bands, n_mask_groups, masks = pack_bands(forest, tests, dtype)
     rows = RowPacker(forest, tests, dtype)
     (lanes, n_lane_bytes), (walk, n_copied) = rows.lanes(), rows.walk(n_columns)
     n_row_words = int(walk["lookups"]["n_words"].sum())
@@ -42,7 +42,7 @@ def pack(
         "n_offsets": len(bias) if offsets else 0,
         "width": forest.width,
         "n_trees": forest.n_trees,
-        "n_set_groups": n_set_groups,
+        "n_mask_groups": n_mask_groups,
         "n_lane_bytes": n_lane_bytes,
         "n_copied": n_copied,
         "n_row_words": n_row_words,
