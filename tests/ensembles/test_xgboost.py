@@ -131,12 +131,24 @@ def test_integer_labels_of_any_type_are_exact(dtype):
     assert_same_as_user(fitted("XGB", table), table)
 
 
-@pytest.mark.parametrize(("label", "message"), [("café", "labels outside ASCII"), ("", "tell an empty label")])
-def test_labels_that_cannot_be_exact_are_refused(label, message):
+def with_label(label):
     table = frame(nan=0.1)
     table["site"] = table["site"].cat.rename_categories({"w": label})
-    with pytest.raises(TreeLRError, match=message):
-        read_ensemble(fitted("XGB", table, depth=5))
+    return fitted("XGB", table, depth=5), table
+
+
+def test_an_empty_label_that_is_not_missing_is_refused():
+    with pytest.raises(TreeLRError, match="tell an empty label"):
+        read_ensemble(with_label("")[0])
+
+
+def test_labels_outside_ascii_are_exact_where_xgboost_stores_them_whole_and_else_refused():
+    model, table = with_label("café")
+    if b"utf8_bytes" in model.get_booster().save_raw("json"):
+        assert_same_as_user(model, table)
+    else:
+        with pytest.raises(TreeLRError, match="labels outside ASCII"):
+            read_ensemble(model)
 
 
 def edited(model, edit):
@@ -168,7 +180,8 @@ def test_models_without_trees_are_refused():
     ],
 )
 def test_damaged_trees_are_refused_before_they_run(edit):
-    with pytest.raises(TreeLRError, match="The model is damaged"):
+    # Later releases of XGBoost refuse an unknown output themselves, as they load it.
+    with pytest.raises((TreeLRError, xgboost.core.XGBoostError), match=r"The model is damaged|group_idx < n_groups"):
         read_ensemble(edited(fitted("XGB"), edit))
 
 

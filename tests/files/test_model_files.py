@@ -184,7 +184,10 @@ def test_trust_explains_a_class_from_the_training_script(saved):
 
 def test_a_pickle_from_another_version_names_both(saved):
     def aged(model):
-        return saved(pickle.dumps(model).replace(sklearn.__version__.encode(), b"1.2.2"))
+        now, then = (
+            len(version).to_bytes(4, "little") + version.encode() for version in (sklearn.__version__, "1.2.2")
+        )
+        return saved(pickle.dumps(model, 3).replace(now, then))
 
     model = sklearn.ensemble.GradientBoostingClassifier(n_estimators=2).fit(zoo.X, zoo.y)
     np.testing.assert_array_equal(load_models(aged(model)).predict(zoo.X), model.predict(zoo.X))

@@ -31,8 +31,8 @@ def test_passes_scikit_learns_checks(family):
 
 
 def test_default_beats_its_trees_and_its_linear_model_on_a_click_log():
-    X, y = clicks(16_000)
-    test = np.arange(6000, 16_000)
+    X, y = clicks(26_000)
+    test = np.arange(10_000, 26_000)
     model = TreeLRClassifier(n_jobs=1)
     ne = {name: normalized_entropy(y[test], p) for name, p in model.fit_and_test(X, y, test, refit=False).items()}
     assert ne["trees + LR"] < min(ne["trees alone"], ne["LR alone"]) < 0.97

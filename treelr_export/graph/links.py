@@ -9,7 +9,7 @@ from treelr_export.graph.tree_operator import search
 from treelr_export.kernel import format as fmt
 from treelr_export.model.arrays import Floats, offsets
 from treelr_export.model.evaluate import apply_link
-from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Affine, Branches, Interpolate, Link, Step
+from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Affine, Branches, Interpolate, Link, Log, Step
 
 KERNEL_LINKS: dict[Link, int] = {IDENTITY: fmt.IDENTITY, LOGISTIC: fmt.LOGISTIC, SOFTMAX: fmt.SOFTMAX}
 _ZERO, _ONE = np.float64(0), np.float64(1)
@@ -59,6 +59,8 @@ def _step(g: Graph, x: str, width: int, step: Step) -> str:
             return g.Add(g.MatMul(x, step.matrix.astype(np.float64)), step.bias.astype(np.float64))
         case Interpolate():
             return _interpolate(g, x, step)
+        case Log():
+            return g.Log(g.clip(x, np.array(step.low), np.array(step.high)))
         case Branches():
             parts = zip(g.split(x, step.widths), step.widths, step.links, strict=True)
             return g.join([any_link(g, *part) for part in parts])

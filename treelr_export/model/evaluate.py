@@ -6,7 +6,7 @@ import numpy as np
 
 from treelr_export.model.arrays import Bools, Floats, Ints, offsets
 from treelr_export.model.forest import Forest
-from treelr_export.model.link import Affine, Branches, Interpolate, Link, Step
+from treelr_export.model.link import Affine, Branches, Interpolate, Link, Log, Step
 from treelr_export.model.scorer import NumberTerm, Scorer, Term
 
 
@@ -102,6 +102,8 @@ def _apply_step(step: Step, x: Floats) -> Floats:
             x = x @ step.matrix + step.bias
         case Interpolate():
             x = np.column_stack([np.interp(*points) for points in zip(x.T, step.xs, step.ys, strict=True)])
+        case Log():
+            x = np.log(np.clip(x, step.low, step.high))
         case Branches():
             parts = np.split(x, offsets(np.array(step.widths))[1:-1], axis=1)
             x = np.hstack([apply_link(link, part) for link, part in zip(step.links, parts, strict=True)])

@@ -34,6 +34,14 @@ class Interpolate:
     ys: tuple[Floats, ...]
 
 
+@dataclass(frozen=True)
+class Log:
+    """`log(clip(x, low, high))`."""
+
+    low: float
+    high: float
+
+
 @dataclass(frozen=True, eq=False)
 class Branches:
     """Each link on its own run of the columns, with the results side by side."""
@@ -42,7 +50,7 @@ class Branches:
     links: tuple["Link", ...]
 
 
-Step: TypeAlias = Function | Affine | Interpolate | Branches
+Step: TypeAlias = Function | Affine | Interpolate | Log | Branches
 Link: TypeAlias = tuple[Step, ...]
 
 IDENTITY: Link = ()

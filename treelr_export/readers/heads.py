@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import sklearn
 from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.calibration import CalibratedClassifierCV
@@ -15,14 +16,17 @@ from sklearn.pipeline import Pipeline
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Floats, offsets
-from treelr_export.model.link import IDENTITY, LOGISTIC, ONE_VS_REST, SOFTMAX, Affine, Branches, Interpolate, Link
+from treelr_export.model.link import IDENTITY, LOGISTIC, ONE_VS_REST, SOFTMAX, Affine, Branches, Interpolate, Link, Log
 from treelr_export.model.scorer import ClassLabel
-from treelr_export.readers.ensembles.checks import require
+from treelr_export.readers.ensembles.checks import release, require
 from treelr_export.readers.ensembles.outputs import class_labels, scaled
-from treelr_export.readers.kinds import is_linear, is_trees, name_of, steps_of, unwrap
+from treelr_export.readers.kinds import end_of, is_linear, is_trees, library_of, name_of, steps_of, unwrap
 from treelr_export.readers.steps.transform import through
 from treelr_export.readers.table import Guard, Placed, Table
 from treelr_export.readers.trace import Trace, counted, require_fitted
+
+# From 1.10 a calibrator reads predict_proba before decision_function, and all but the isotonic take its logits.
+_PROBABILITIES_FIRST = release(sklearn) >= (1, 10)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,9 +176,19 @@ def _calibration(fold: Any, member: Reading, classes: tuple[ClassLabel, ...]) ->
             "A fold of the CalibratedClassifierCV was fitted without one of the classes. Use stratified folds, or "
             "fewer of them, and refit."
         )
+    response = None if _PROBABILITIES_FIRST and member.link is not None else member.decision
+    log = _clipped_log(fold.estimator) if _PROBABILITIES_FIRST and response is None else None
+    if fold.method == "temperature" and log:
+        return (*probabilities_of(member, fold.estimator), log, *scaled(calibrators[0].beta_, len(classes)), "softmax")
     if fold.method == "temperature":
         return _temperature(float(calibrators[0].beta_), member, fold.estimator)
-    if (response := member.decision) is None:
+    if fold.method == "sigmoid" and log:
+        # The sum of the other classes is 1 - p, and unlike it is exactly 0 where every tree agrees.
+        own = np.eye(len(classes))[:, int(binary) :]
+        pairs, difference = np.hstack([own, 1 - own]), np.vstack([np.eye(own.shape[1]), -np.eye(own.shape[1])])
+        logit = Affine(pairs, np.zeros(pairs.shape[1])), log, Affine(difference, np.zeros(own.shape[1]))
+        response = probabilities_of(member, fold.estimator) + logit
+    elif response is None:
         response = probabilities_of(member, fold.estimator)
         response = _positive(response) if binary else response
     if fold.method == "sigmoid":
@@ -184,6 +198,13 @@ def _calibration(fold: Any, member: Reading, classes: tuple[ClassLabel, ...]) ->
         xs = tuple(each.X_thresholds_.astype(np.float64) for each in calibrators)
         response += (Interpolate(xs, tuple(each.y_thresholds_.astype(np.float64) for each in calibrators)),)
     return (*response, "complement" if binary else "normalize")
+
+
+def _clipped_log(estimator: Any) -> Log:
+    """scikit-learn keeps probabilities away from 0 and 1 by the precision of their type."""
+    last = end_of(estimator, -1)
+    gap = float(np.finfo(np.float32 if is_trees(last) and library_of(last) == "xgboost" else np.float64).eps)
+    return Log(gap, 1 - gap)
 
 
 def _temperature(beta: float, member: Reading, estimator: Any) -> Link:

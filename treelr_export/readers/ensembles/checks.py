@@ -33,3 +33,8 @@ def describe(model: object, forest: Forest, *notes: str) -> str:
         name = f"{type(model).__module__.partition('.')[0]}.Booster"
     trees = f"{forest.n_trees:,} tree{'' if forest.n_trees == 1 else 's'}"
     return ", ".join([f"{name}: {trees}", f"depth {len(forest.levels)}", *notes])
+
+
+def release(library: Any) -> tuple[int, ...]:
+    """The first two numbers of an imported library's version."""
+    return tuple(map(int, library.__version__.split(".")[:2]))

@@ -15,7 +15,7 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
-from treelr_export.readers.ensembles.checks import describe, require
+from treelr_export.readers.ensembles.checks import describe, release, require
 from treelr_export.readers.ensembles.cuts import (
     SetSplit,
     float32_at_most,
@@ -195,6 +195,8 @@ def _outputs(model: Any, saved: Dump) -> tuple[tuple[ClassLabel, ...] | None, Li
         classes = tuple(range(max(saved.n_margins, 2))) if is_classifier else None
     elif isinstance(model, xgboost.XGBClassifier):
         classes = class_labels(model.classes_)
+        if objective == "binary:logitraw" and release(xgboost) >= (3, 5):  # earlier, predict_proba gave the margin
+            link = ("sigmoid",)
         if link != SOFTMAX and saved.n_margins > 1:
             return None, link, MULTI_LABEL
         if len(classes) != max(saved.n_margins, 2):

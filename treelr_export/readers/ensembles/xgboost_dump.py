@@ -63,7 +63,7 @@ def dump(model: Any) -> Dump:
     require(not trees or n_margins <= sum(widths), "it has more outputs than trees")
     for output, width in zip(outputs, widths, strict=True):
         require(width in (1, n_margins) and 0 <= output <= n_margins - width, "a tree adds to an unknown output")
-    weights = boosting.get("weight_drop", [1.0] * len(trees))
+    weights = (boosting | held).get("weight_drop", [1.0] * len(trees))  # beside the model in 3.2, and in it by 3.5
     require(len(weights) == len(trees), "its DART weights do not fit its trees")
     base_score = to_float32(np.array(json.loads(sizes["base_score"]))).astype(np.float64)
     return Dump(
@@ -103,20 +103,21 @@ def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
     categories = {
         column: Categories(names[column], _labels(names[column], encodings[column]), "float32")
         for column in categorical
-        if encodings and encodings[column]["values"]  # otherwise the column held codes
+        if encodings
+        and (encodings[column].get("values") or encodings[column].get("utf8_bytes"))  # otherwise the column held codes
     }
     return Inputs(names, recorded is not None, categories)
 
 
 def _labels(name: str, encoding: dict[str, Any]) -> list[str] | Array:
-    values = encoding["values"]
+    values = encoding.get("utf8_bytes") or encoding["values"]
     if "offsets" not in encoding:
         return np.array(values).astype(_LABEL_TYPES[encoding["type"]])
-    if not all(0 <= byte < 128 for byte in values):
+    if "utf8_bytes" not in encoding and not all(0 <= byte < 128 for byte in values):
         raise TreeLRError(
-            f"Column {name!r} has labels outside ASCII. XGBoost stores those cut short and confuses them itself, so "
-            "the model cannot be exported exactly. Replace the labels with ASCII or integers, and refit."
+            f"Column {name!r} has labels outside ASCII. This XGBoost stores those cut short and confuses them, so "
+            "the model cannot be exported exactly. Refit with XGBoost 3.5 or later, or with ASCII labels."
         )
-    text, offsets = bytes(values).decode(), encoding["offsets"] or [0]
+    text, offsets = bytes(byte % 256 for byte in values), encoding["offsets"] or [0]
     require(offsets == sorted(offsets) and offsets[0] == 0 and offsets[-1] == len(text), f"labels of {name!r} are cut")
-    return [text[start:stop] for start, stop in pairwise(offsets)]
+    return [text[start:stop].decode() for start, stop in pairwise(offsets)]
