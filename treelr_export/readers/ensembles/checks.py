@@ -1,5 +1,7 @@
 """What the readers refuse, and how they describe what they accept."""
 
+from types import ModuleType
+
 from treelr_export.errors import TreeLRError
 from treelr_export.model.forest import Forest
 
@@ -35,6 +37,6 @@ def describe(model: object, forest: Forest, *notes: str) -> str:
     return ", ".join([f"{name}: {trees}", f"depth {len(forest.levels)}", *notes])
 
 
-def release(library: Any) -> tuple[int, ...]:
+def release(library: ModuleType) -> tuple[int, ...]:
     """The first two numbers of an imported library's version."""
     return tuple(map(int, library.__version__.split(".")[:2]))
