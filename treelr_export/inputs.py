@@ -193,7 +193,7 @@ def _array(X: Any, absent: float, keep_objects: bool) -> Array:
         stored = X.tocoo(copy=True)
         stored.sum_duplicates()
         dense = np.full(X.shape, absent, np.float32 if X.dtype == np.float32 else np.float64)
-        dense[stored.coords] = stored.data
+        dense[stored.row, stored.col] = stored.data
         return dense
     if isinstance(X, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(X), np.array(None), X.data.astype(object))

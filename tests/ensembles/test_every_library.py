@@ -35,7 +35,8 @@ def test_categories_come_in_as_labels(library, nan):
     X = frame(nan=nan)
     if library == "HistGradientBoosting" and nan:
         X["user"] = X["user"].cat.rename_categories(list("abcd"))  # it would read these integers as equal floats
-    scorer = assert_same_as_user(fitted(library, X, 3, depth=4), X).scorer
+    settings = {"max_cat_to_onehot": 1} if library == "XGB" else {}  # so that it splits on sets in every version
+    scorer = assert_same_as_user(fitted(library, X, 3, depth=4, **settings), X).scorer
     assert [column.is_text for column in scorer.columns] == [True, False, False, False, True]
     assert scorer.forest.n_cuts.max() > 2
 
