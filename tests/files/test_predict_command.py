@@ -41,6 +41,13 @@ def test_scores_agree_with_the_library(make, ending, predict, monkeypatch):
     assert read_table(f"scores.{ending}")["label"].to_pylist() == model.predict(frame).tolist()
 
 
+@pytest.mark.parametrize("cell", ["OSLO", "Oslo.", "\uff2fslo"])
+def test_a_known_label_in_another_spelling_is_not_silently_unseen(cell, predict, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"price,city\n0.5,Oslo\n0.5,{cell}\n", "utf-8")
+    error = predict(exported.with_text, "rows.csv", "-o", "scores.csv", status=2).err
+    assert f"holds {cell!r} in row 2" in error and "it knows 'Oslo'" in error
+
+
 def test_kept_columns_stay_as_typed_and_formulas_stay_text(predict, tmp_path):
     ids = ["007", "10000169349117863715", "1.50", "NA", "-5", "", '"a,b"', "=SUM(A1)"]
     (tmp_path / "rows.csv").write_text("ID,label,price,city\n" + "".join(f"{i},1,0.5,Oslo\n" for i in ids))

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "-n
 _NO_NUMBER = (*MISSING, "na", "Null", "none", "-", "\u2013", "\u2014", ".")  # these may be labels, but never numbers
 _GAPS = " '\u00a0\u202f\u2019"  # between groups of three digits
 _CURRENCY = "$€£¥"
+_MOST_CATEGORIES = 1000
 _BOOLEAN = r"(?i)^(true|false)$"
 _WHOLE_FLOAT = re.compile(r"^(-?\d{1,15})[.,]0+$")  # pandas writes 7 as 7.0 in a column with gaps
 
@@ -146,7 +148,19 @@ def as_typed(cells: Cells) -> Cells:
     return _without(cells, [""])
 
 
-def to_labels(cells: Cells, known: frozenset[str] = frozenset()) -> Cells:
+def _loosely(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+
+
+@lru_cache(maxsize=256)
+def _by_loose_spelling(known: frozenset[str]) -> dict[str, str]:
+    """Nothing for many labels that use both cases: those are IDs, and two may well differ in case alone."""
+    if len(known) > _MOST_CATEGORIES and (text := "".join(known)) not in (text.lower(), text.upper()):
+        return {}
+    return {_loosely(label): label for label in sorted(known)}
+
+
+def to_labels(cells: Cells, place: Place, known: frozenset[str] = frozenset()) -> Cells:
     """Trimmed text with composed accents, or null. A cell among the `known` labels stays as it is, even `NA`."""
 
     def label(cell: str) -> str | None:
@@ -155,7 +169,13 @@ def to_labels(cells: Cells, known: frozenset[str] = frozenset()) -> Cells:
         tidy = unicodedata.normalize("NFC", cell.strip()).replace("\u00a0", " ")
         flags = (tidy.title(), tidy.lower(), tidy.upper()) if tidy.lower() in ("true", "false") else ()
         spellings = (cell.strip(), tidy, _WHOLE_FLOAT.sub(r"\1", tidy), *flags) if known else ()
-        return next((spelling for spelling in spellings if spelling in known), None if tidy in MISSING else tidy)
+        found = next((spelling for spelling in spellings if spelling in known), None if tidy in MISSING else tidy)
+        if known and found and found not in known and (like := _by_loose_spelling(known).get(_loosely(found))):
+            raise TreeLRError(
+                f"{place.holds(cells, pc.equal(cells, cell))}, which the model does not know, though it knows "
+                f"{like!r}. Spell it that way. If it is another label, pass Parquet, whose text is taken as it is."
+            )
+        return found
 
     if not known and pc.all(pc.string_is_ascii(cells)).as_py():
         return _without(pc.utf8_trim_whitespace(cells), MISSING)

@@ -133,7 +133,9 @@ class TableFile:
             return lambda column, place: column
         if kind == "text":
             return lambda column, place: cells.as_typed(column)
-        return lambda column, place: cells.to_labels(column, kind if isinstance(kind, frozenset) else frozenset())
+        return lambda column, place: cells.to_labels(
+            column, place, kind if isinstance(kind, frozenset) else frozenset()
+        )
 
     def _raw_blocks(self, names: Sequence[str]) -> Iterator[Block]:
         distinct = list(dict.fromkeys(names))
