@@ -94,7 +94,7 @@ class Front:
     def _sum_of_rows(self, table: Floats, ids: str) -> str:
         return self.g.ReduceSum(self.g.Gather(table, ids), ints(1), keepdims=0)
 
-    def _values(self, terms: Sequence[LabelTerm | NumberTerm]) -> str:
+    def _values(self, terms: Sequence[LabelTerm]) -> str:
         x = self.g.columns("X", [self.numeric.index(term.column) for term in terms], len(self.numeric))
         return x if self.dtype == "float64" else self.g.cast(x, np.float64)
 
@@ -130,14 +130,22 @@ class Front:
         )
 
     def _number_terms(self, terms: Sequence[NumberTerm]) -> str:
-        g, raw = self.g, self._values(terms)
-        weights, if_missing = (
-            np.array([getattr(term, name) for term in terms], float) for name in ("weights", "if_missing")
+        """Rows lie along the last axis and Where meets each column once, as it and a Gather of columns are slow."""
+        g = self.g
+        weights, if_missing, bounds, intervals = (
+            np.array([getattr(term, name) for term in terms], float)
+            for name in ("weights", "if_missing", "bounds", "missing")
         )
-        bounds, unscored = np.array([term.bounds for term in terms], float), np.isnan(if_missing).any(axis=1)
-        x = g.clip(raw, bounds[:, 0], bounds[:, 1]) if np.isfinite(bounds).any() else raw
-        if unscored.all() and all(term.missing == NO_INTERVAL for term in terms):
-            return g.MatMul(x, weights)
-        present = g.is_present(raw, np.array([term.missing for term in terms], float))
-        filled = g.Where(present, x, np.where(unscored, np.nan, 0.0))
-        return g.Add(g.MatMul(filled, weights), g.MatMul(g.cast(g.Not(present), np.float64), np.nan_to_num(if_missing)))
+        used, place = np.unique([self.numeric.index(term.column) for term in terms], return_inverse=True)
+        columns = g.Gather(g.Transpose("X"), used)
+        columns = columns if self.dtype == "float64" else g.cast(columns, np.float64)
+        unscored = np.isnan(if_missing).any(axis=1)
+        if unscored.all() and np.isinf(bounds).all() and all(term.missing == NO_INTERVAL for term in terms):
+            return g.Gemm(g.Gather(columns, place), weights, transA=1)
+        present = g.cast(g.is_present(g.Gather(columns, place), intervals[..., None]), np.float64)
+        x = g.Gather(g.Where(g.Equal(columns, columns), columns, np.float64(0)), place)
+        x = g.Mul(g.Min(g.Max(x, bounds[:, :1]), bounds[:, 1:]), present)
+        if unscored.any():  # 0 / 0, where a missing value has no score
+            x = g.Div(x, g.Max(present, 1.0 * ~unscored[:, None]))
+        absent = g.Gemm(g.Sub(np.float64(1), present), np.nan_to_num(if_missing), transA=1)
+        return g.Gemm(x, weights, absent, transA=1)
