@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, Protocol
 
@@ -37,13 +37,6 @@ def print_text(text: str) -> None:
 def note(text: str) -> None:
     """A message for the person at the terminal, kept out of the report."""
     print(_printable(text), file=sys.stderr)
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, n_left: int = 1) -> None:
-    """The first `n_left` columns are aligned left, and the rest right."""
-    from treelr_export.wording import table
-
-    print_text(table(header, rows, n_left=n_left))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from llvmlite import ir
 Type: TypeAlias = Any
 Operand: TypeAlias = "Value | int | float"
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I32, I64 = (ir.IntType(bits) for bits in (8, 32, 64))
 F32, F64, PTR, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
 POINTER = np.dtype("V8")  # a pointer, as a field of a record
 
