@@ -68,7 +68,7 @@ class TensorForm:
         places = (np.array(list(sums))[:, None] + outputs).ravel()
         if not np.array_equal(places, np.arange(len(bias))):
             total = g.MatMul(total, (places[:, None] == np.arange(len(bias))).astype(np.float32))
-        return g.Add(total, constant.astype(np.float32))
+        return g.Add(total, constant.astype(np.float32)) if constant.any() else total
 
     def _leaves(self, group: Group) -> tuple[Ints, Ints, Ints]:
         """The group's leaves in the forest, each one's tree in the group, and its number in that tree."""
