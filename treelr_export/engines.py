@@ -67,11 +67,8 @@ class KernelEngine:
         self._signature, self._sums, self._threads = signature, parts.sums, threads
         self._front, self._tail = (part and _Session(part, threads) for part in (parts.front, parts.tail))
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
-        self.kernel, self.label_ids, self._read_text = (
-            Kernel(parts.tables, signature.dtype),
-            parts.label_ids,
-            parts.read_text,
-        )
+        self.kernel = Kernel(parts.tables, signature.dtype)
+        self.label_ids, self._read_text = parts.label_ids, parts.read_text
         self.is_whole_model = parts.front is None and parts.sums == signature.scores
         if parts.sums == signature.scores and signature.classes and self.kernel.n_outputs != len(signature.classes):
             raise TreeLRError("The kernel tables in this model are damaged (classes). Export the model again.")
@@ -110,8 +107,7 @@ class KernelEngine:
     def _kernel_scores(self, matrix: Array) -> Array:
         n_tasks = min(self._threads, len(matrix) // _TASK_ROWS)
         if self._pool is None or n_tasks < 2:
-            quick = self.kernel.try_scores(matrix)
-            return self.kernel.scores(matrix) if quick is None else quick
+            return self.kernel.scores(matrix)
         scores = np.empty((len(matrix), self.kernel.n_outputs), np.float32)
         size = -(-len(matrix) // (n_tasks * 512)) * 512
         own, *others = (slice(start, start + size) for start in range(0, len(matrix), size))

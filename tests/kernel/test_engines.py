@@ -79,7 +79,9 @@ def test_the_quick_entry_declines_anything_but_its_own_array():
     kernel, rows = Kernel(tables_of(scorer, "float32"), "float32"), random_rows(scorer, 3, "float32")
     for other in (None, rows.tolist(), rows[0], rows[:, 1:], rows.astype("f8"), rows.astype(">f4"), np.ma.array(rows)):
         assert kernel.try_scores(other) is None
-    np.testing.assert_array_equal(kernel.try_scores(pickle.loads(pickle.dumps(rows))), kernel.scores(rows))
+    filled = np.empty((3, 1), np.float32)
+    kernel.fill(rows, filled)
+    np.testing.assert_array_equal(kernel.try_scores(pickle.loads(pickle.dumps(rows))), filled)
 
 
 def test_threads_share_one_kernel():

@@ -62,8 +62,7 @@ class Masks:
 
     @classmethod
     def of(cls, forest: Forest, tests: Tests, dtype: Dtype) -> "Masks":
-        by_feature = (tests.thresholds_of(feature) for feature in range(len(forest.features)))
-        bands = [own[start : start + BAND_CUTS] for own in by_feature for start in range(0, len(own), BAND_CUTS)]
+        bands = [band for feature in range(len(forest.features)) for band in tests.bands_of(feature, BAND_CUTS)]
         return cls(forest, tests, dtype, sorted(bands, key=len, reverse=True))
 
     @property

@@ -99,8 +99,10 @@ class Kernel:
 
     def scores(self, matrix: Array) -> Array:
         """float32, (n_rows, n_outputs)."""
-        scores = np.empty((len(matrix), self.n_outputs), np.float32)
-        self.fill(matrix, scores)
+        scores = self.try_scores(matrix)
+        if scores is None:
+            scores = np.empty((len(matrix), self.n_outputs), np.float32)
+            self.fill(matrix, scores)
         return scores
 
     def fill(self, matrix: Array, scores: Array) -> None:

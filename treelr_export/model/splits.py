@@ -32,8 +32,10 @@ class Tests:
     def n_thresholds(self) -> int:
         return len(self.threshold)
 
-    def thresholds_of(self, feature: int) -> Ints:
-        return np.arange(*np.searchsorted(self.feature[: self.n_thresholds], [feature, feature + 1]))
+    def bands_of(self, feature: int, size: int) -> list[Ints]:
+        """A feature's threshold tests in order, in runs of at most `size`."""
+        first, stop = np.searchsorted(self.feature[: self.n_thresholds], [feature, feature + 1]).tolist()
+        return [np.arange(start, min(start + size, stop)) for start in range(first, stop, size)]
 
     def sets_of(self, feature: int) -> Ints:
         ends = np.searchsorted(self.feature[self.n_thresholds :], [feature, feature + 1])

@@ -57,9 +57,8 @@ def pack_bands(forest: Forest, tests: Tests, dtype: Dtype) -> tuple[dict[str, Ar
     """The sections, the number of groups of eight set tests, and each node's mask."""
     bands, mask, n_masks, n_groups = _Bands(dtype), np.zeros(tests.n_tests + 1, np.int64), fmt.ONES + 1, 0
     for index in sorted(range(len(forest.features)), key=lambda index: forest.features[index].column):
-        feature, thresholds, sets = forest.features[index], tests.thresholds_of(index), tests.sets_of(index)
-        for start in range(0, len(thresholds), fmt.BAND_CUTS):
-            own = thresholds[start : start + fmt.BAND_CUTS]
+        feature, sets = forest.features[index], tests.sets_of(index)
+        for own in tests.bands_of(index, fmt.BAND_CUTS):
             bands.add(feature, tests.threshold[own], first_mask=n_masks, n_tests=len(own))
             mask[own] = n_masks + np.arange(len(own))
             n_masks += len(own)

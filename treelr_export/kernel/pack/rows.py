@@ -42,9 +42,7 @@ class RowPacker:
         byte, cut = np.zeros((2, tests.n_tests), np.int64)
         bands, cuts, n_cuts, n_bytes = [np.zeros(0, fmt.LANE_BAND)], [np.zeros(0, self.dtype)], 0, 1
         for index, feature in enumerate(forest.features):
-            thresholds = tests.thresholds_of(index)
-            for start in range(0, len(thresholds), fmt.BAND_CUTS):
-                own = thresholds[start : start + fmt.BAND_CUTS]
+            for own in tests.bands_of(index, fmt.BAND_CUTS):
                 right = tests.missing_right[own]
                 byte[own], cut[own] = n_bytes + (right & ~right.all()), np.arange(len(own))
                 places = {
