@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from treelr_export.errors import ParityError, TreeLRError
+from treelr_export.files.atomic import spare_inputs
 
 from .options import Data, Expect, Header, Layout, Missing, Models, Trust
 from .render import Flag, Json, progress, show
@@ -96,5 +97,4 @@ def default_output(model: Path) -> Path:
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
     if output.is_dir():
         raise TreeLRError(f"Cannot write {output}: it is a folder. Give the name of a file.")
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise TreeLRError(f"{output} is also an input, and would be lost. Choose another name for the output.")
+    spare_inputs(output, inputs)

@@ -3,11 +3,16 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from treelr_export.errors import TreeLRError
+
+
+def spare_inputs(output: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:
+    if output.exists() and any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise TreeLRError(f"{output} is also an input, and would be lost. Choose another name for the output.")
 
 
 @contextmanager

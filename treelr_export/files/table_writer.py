@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from treelr_export.errors import TreeLRError
-from treelr_export.files.atomic import replacing
+from treelr_export.files.atomic import replacing, spare_inputs
 from treelr_export.files.cells import anywhere, guard_formulas, matches
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
@@ -31,8 +31,7 @@ def writing_table(
     ending = Path(name.removesuffix(".gz")).suffix
     if ending not in _SEPARATORS and not name.endswith((".parquet", ".pq")):
         raise TreeLRError(f"Cannot tell which format to write {path} in. End its name with .csv, .tsv or .parquet.")
-    if path.exists() and any(os.path.exists(other) and path.samefile(other) for other in inputs):
-        raise TreeLRError(f"{path} is also an input, and would be lost. Choose another name for the output.")
+    spare_inputs(path, inputs)
     with replacing(path) as draft, draft.open("wb") as file:
         if ending not in _SEPARATORS:
             with _parquet(file) as write:
