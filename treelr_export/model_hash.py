@@ -1,42 +1,97 @@
-"""A hash of what a model computes, whichever file or process it came from."""
+"""A hash of what a model computes, whichever file or process it came from.
+
+Exported files store it and `verify` recomputes it, so the tags, the values and their order here are a stored format.
+They do not follow the names of any Python class or field.
+"""
 
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from treelr_export.model.columns import Column
-from treelr_export.model.scorer import Scorer
+from treelr_export.model.arrays import Array
+from treelr_export.model.link import Affine, Branches, Interpolate, Log, Step
+from treelr_export.model.scorer import NumberTerm, Scorer, Term
 
-# Thresholds and labels count exactly. Weights come out of arithmetic whose last bit may depend on the machine.
-EXACT = frozenset({"cuts", "labels"})
+
+class _Exact(NamedTuple):
+    """Floats that are hashed in full. Others are weights, whose last bits may depend on the machine."""
+
+    values: Array
 
 
 def model_hash(scorer: Scorer) -> str:
+    """SHA-256 in hex of the columns, trees, bias, link, classes, input type and terms."""
     digest = hashlib.sha256()
-    for piece in _pieces(scorer, ""):
-        digest.update(len(piece).to_bytes(8, "little"))
-        digest.update(piece)
+    for chunk in _chunks(_scorer(scorer)):
+        digest.update(len(chunk).to_bytes(8, "little"))
+        digest.update(chunk)
     return digest.hexdigest()
 
 
-def _pieces(value: Any, name: str) -> Iterator[bytes]:
-    if isinstance(value, Column):
-        yield json.dumps([value.name, value.labels]).encode()
-    elif is_dataclass(value):
-        yield type(value).__name__.encode()
-        for field in fields(value):
-            yield from _pieces(getattr(value, field.name), field.name)
-    elif isinstance(value, tuple):
-        yield f"({len(value)}".encode()
-        for item in value:
-            yield from _pieces(item, name)
+def _scorer(scorer: Scorer) -> list[object]:
+    forest = scorer.forest
+    return [
+        "Scorer",
+        tuple(json.dumps([column.name, column.labels]) for column in scorer.columns),
+        "Forest",
+        tuple(["Feature", feature.column, feature.missing] for feature in forest.features),
+        forest.tree_start,
+        forest.right,
+        forest.feature,
+        forest.missing_right,
+        forest.cut_start,
+        _Exact(forest.cuts),
+        forest.leaf_id,
+        forest.values,
+        forest.first_output,
+        scorer.bias,
+        tuple(map(_step, scorer.link)),
+        scorer.classes,
+        scorer.dtype,
+        tuple(map(_term, scorer.terms)),
+    ]
+
+
+def _step(step: Step) -> list[object]:
+    match step:
+        case Affine():
+            return ["Affine", step.matrix, step.bias]
+        case Interpolate():
+            return ["Interpolate", step.xs, step.ys]
+        case Log():
+            return ["Log", step.low, step.high]
+        case Branches():
+            return ["Branches", step.widths, tuple(tuple(map(_step, link)) for link in step.links)]
+        case str():
+            return [step]
+
+
+def _term(term: Term) -> list[object]:
+    if isinstance(term, NumberTerm):
+        return ["NumberTerm", term.column, term.weights, term.if_missing, term.missing, term.bounds]
+    return ["LabelTerm", term.column, _Exact(term.labels), term.weights, term.if_unseen, term.if_missing]
+
+
+def _chunks(value: object) -> Iterator[bytes]:
+    """A list gives its items. A tuple gives its length first, and an array its shape."""
+    if isinstance(value, _Exact):
+        yield from _array(value.values, "<f8")
     elif isinstance(value, np.ndarray):
-        stored = "<i8" if value.dtype.kind != "f" else "<f8" if name in EXACT else "<f4"
-        yield repr(value.shape).encode()
-        yield np.nan_to_num(value.astype(stored) + 0, nan=np.pi, posinf=np.inf, neginf=-np.inf).tobytes()
+        yield from _array(value, "<f4")
+    elif isinstance(value, list | tuple):
+        if isinstance(value, tuple):
+            yield f"({len(value)}".encode()
+        for item in value:
+            yield from _chunks(item)
     else:
         yield str(value).encode()
+
+
+def _array(values: Array, float_type: str) -> Iterator[bytes]:
+    """-0.0 is hashed as 0.0, and every NaN as one number."""
+    stored = values.astype(float_type if values.dtype.kind == "f" else "<i8") + 0
+    yield repr(values.shape).encode()
+    yield np.nan_to_num(stored, nan=np.pi, posinf=np.inf, neginf=-np.inf).tobytes()

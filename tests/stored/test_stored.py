@@ -1,12 +1,14 @@
 """What users stored with a release opens in every later one. Add a folder for a new format; never rewrite one."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from treelr_export import Predictor, to_onnx
+from treelr_export import Predictor, to_onnx, verify
+from treelr_export.cli.main import run
 from treelr_export.engines import every_engine
 from treelr_export.files.models import load_models
 from treelr_export.graph.signature import Signature, load_model
@@ -14,6 +16,20 @@ from treelr_export.inputs import to_rows
 
 FOLDER = Path(__file__).parent / "version-1"
 ROWS = pd.read_csv(FOLDER / "rows.csv")  # with the scores that each model gave when it was stored
+MORE_ROWS = pd.read_csv(FOLDER / "more-rows.csv")  # the same; `*_again` is after an update from these very rows
+COLUMNS = {
+    "model": ROWS.iloc[:, :-2],  # a TreeLRClassifier with online state
+    "updated": MORE_ROWS[["a", "b"]],  # a user's (trees, encoder, head), updated
+    "placeholder": MORE_ROWS[["a", "b"]],  # the same in a class of the user's that was never imported
+    "regressor": MORE_ROWS[["a", "b", "site", "slot"]],
+}
+SCORES = {**ROWS, **MORE_ROWS}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
+
+
+def scores(model, name):
+    return model.predict(COLUMNS[name]) if name == "regressor" else model.predict_proba(COLUMNS[name])[:, 1]
 
 
 @pytest.mark.parametrize("name", ["model", "sets"])
@@ -26,8 +42,36 @@ def test_a_stored_graph_runs_on_every_engine(name):
         np.testing.assert_allclose(scores[:, 1], ROWS[name], atol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
-def test_a_stored_estimator_scores_and_exports_with_its_online_state():
-    model = load_models([FOLDER / "model.pkl"])
-    for scorer in (model, Predictor(to_onnx(model))):
-        np.testing.assert_allclose(scorer.predict_proba(ROWS.iloc[:, :-2])[:, 1], ROWS["model"], atol=1e-6)
+@pytest.mark.parametrize("name", COLUMNS)
+def test_a_stored_model_scores_and_exports_as_it_did(name):
+    path = FOLDER / f"{name}.pkl"
+    for model in (pickle.loads(path.read_bytes()), load_models([path]), Predictor(to_onnx(path))):
+        np.testing.assert_allclose(scores(model, name), SCORES[name], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_a_stored_graph_verifies_against_its_stored_model(name):
+    assert verify(FOLDER / f"{name}.pkl", FOLDER / f"{name}.onnx").worst_error < 1e-5
+
+
+@pytest.mark.parametrize("name", ["updated", "placeholder"])
+def test_a_stored_model_goes_on_learning_as_it_would_have(name, tmp_path):
+    output = tmp_path / "again.pkl"
+    assert (
+        run(["update", str(FOLDER / f"{name}.pkl"), str(FOLDER / "more-rows.csv"), "-o", str(output), "--force"]) == 0
+    )
+    for model in (load_models([output]), Predictor(output.with_suffix(".onnx"))):
+        np.testing.assert_allclose(scores(model, name), SCORES[f"{name}_again"], atol=1e-6)
+
+
+def test_a_stored_estimator_can_be_updated(tmp_path):
+    rows, output = tmp_path / "rows.csv", tmp_path / "again.pkl"
+    COLUMNS["model"].assign(click=np.arange(len(ROWS)) % 2).to_csv(rows, index=False)
+    assert run(["update", str(FOLDER / "model.pkl"), str(rows), "--target", "click", "-o", str(output), "--force"]) == 0
+    assert load_models([output]).online_.n_rows == load_models([FOLDER / "model.pkl"]).online_.n_rows + len(ROWS)
+
+
+def test_a_stored_predictor_scores_as_it_did():
+    predictor = pickle.loads((FOLDER / "predictor.pkl").read_bytes())
+    assert (predictor.engine, predictor.threads) == ("kernel", 2)
+    np.testing.assert_allclose(scores(predictor, "regressor"), SCORES["regressor"], atol=1e-6)
