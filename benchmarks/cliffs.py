@@ -17,8 +17,8 @@ from benchmarks.peers import OURS, fastest_peer, lead, race
 from benchmarks.rivals import Rival, rivals
 from benchmarks.shapes import SHAPES, Case, boosted, numeric, parser
 from treelr_export.model.columns import Column
-from treelr_export.model.scorer import LabelTerm
-from treelr_export.readers.source import Verdict
+from treelr_export.model.scorer import CategoryTerm
+from treelr_export.readers.source import ReferenceOutput
 
 SIZES = (1, 16, 128, 1024)
 
@@ -46,14 +46,14 @@ def id_term(trees: Case) -> tuple[Case, list[Rival]]:
         raised = p * np.array([odds.get(user, 1.0) for user in users])
         return raised / (raised + 1 - p)
 
-    def judge(rows: object) -> Verdict:
+    def reference(rows: object) -> ReferenceOutput:
         p = adjusted(trees.model.predict(rows.numbers), rows.text[:, 0])
-        return Verdict(np.c_[1 - p, p], None, p == p, p == p)
+        return ReferenceOutput(np.c_[1 - p, p], None, p == p, p == p)
 
-    term = LabelTerm(frame.shape[1] - 1, np.arange(1e6), weights[:, None], np.zeros(1), np.zeros(1))
+    term = CategoryTerm(frame.shape[1] - 1, np.arange(1e6), weights[:, None], np.zeros(1), np.zeros(1))
     scorer = replace(source.scorer, columns=(*source.scorer.columns, Column("user", labels)), terms=(term,))
     case = replace(trees, name="a million-label ID term", rows=frame)
-    case.source = replace(source, scorer=scorer, judge=judge, named=True)
+    case.source = replace(source, scorer=scorer, reference=reference, named=True)
 
     def from_frame(rival: Rival) -> Rival:
         def scores(rows: object) -> object:

@@ -19,7 +19,7 @@ from xgboost import XGBClassifier
 from benchmarks.datasets import load
 from tests.embedding.toolchain import build_cpp, build_java, events, run, write_rows
 from treelr_export import kernel_library, to_onnx
-from treelr_export.latency import cpu_name
+from treelr_export.predictor.benchmark import cpu_name
 
 BATCHES = "1,4,16,64,256,1024"
 

@@ -12,8 +12,8 @@ from benchmarks.clock import batches, geometric_mean, markdown, us_a_call
 from benchmarks.rivals import Rival, catboost_rival, rivals
 from benchmarks.shapes import SHAPES, Case, parser, shape_cases
 from treelr_export import Predictor
-from treelr_export.graph.parts import cut_at_operator
-from treelr_export.inputs import to_rows
+from treelr_export.data.frames import to_rows
+from treelr_export.graph.partition import split_at_operator
 from treelr_export.kernel.isa import AVX2
 from treelr_export.kernel.runtime import Kernel
 
@@ -29,10 +29,12 @@ def race(
     engines = [Rival(OURS, predictor.predict_proba)]
     if avx2:
         engines.append(
-            Rival(OURS_AVX2, Kernel(cut_at_operator(proto, predictor.signature).tables, case.dtype, AVX2).try_scores)
+            Rival(OURS_AVX2, Kernel(split_at_operator(proto, predictor.signature).tables, case.dtype, AVX2).try_scores)
         )
     sample = case.rows[:2000]
-    truth = case.source.judge(to_rows(sample, names=predictor.signature.names, text=predictor.signature.text)).scores
+    truth = case.source.reference(
+        to_rows(sample, names=predictor.signature.names, text=predictor.signature.text)
+    ).scores
     for engine in [*engines, *others]:
         scores, expected = (
             np.asarray(engine.scores(engine.prepare(sample))),

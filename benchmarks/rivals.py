@@ -18,7 +18,7 @@ from benchmarks.clock import batches
 from benchmarks.shapes import SHAPES, Case
 from treelr_export.model.arrays import round_down
 from treelr_export.model.link import LOGISTIC
-from treelr_export.sessions import open_session
+from treelr_export.predictor.engines import open_session
 
 MOST_COMPILED_NODES = 150_000  # compiling more takes many minutes
 
@@ -35,7 +35,7 @@ class Rival:
 def rivals(case: Case, lleaves_python: str | None = None) -> Iterator[Rival]:
     """Those that can run the case."""
     forest, is_lightgbm = case.source.scorer.forest, isinstance(case.model, lightgbm.Booster)
-    plain_splits = forest.n_cuts.max() == 1 and isinstance(case.rows, np.ndarray)
+    plain_splits = forest.n_thresholds.max() == 1 and isinstance(case.rows, np.ndarray)
     if isinstance(case.rows, np.ndarray):
         session = open_session(case.graph(plain=True))
         yield Rival("onnxruntime", lambda rows: session.run(["probabilities"], {"X": rows})[0])

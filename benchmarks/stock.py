@@ -18,7 +18,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.clock import batches, geometric_mean, markdown, us_a_call
 from benchmarks.shapes import Case, boosted, parser, shape_cases
-from treelr_export.sessions import open_session
+from treelr_export.predictor.engines import open_session
 
 MEMORY = """
 import resource, sys, numpy, onnxruntime

@@ -23,12 +23,12 @@ from sklearn.linear_model import SGDClassifier
 from xgboost import XGBClassifier
 
 from benchmarks.datasets import flights_table
-from treelr_export.given import Given
 from treelr_export.model.arrays import Ints
+from treelr_export.readers.request import Given
 from treelr_export.training.estimators import TreeLRClassifier
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import LEARNERS
-from treelr_export.updating import update
+from treelr_export.training.online.update import update
 
 N_TREES, DEPTH, RIVER_ROWS = 100, 6, 20_000
 

@@ -51,8 +51,8 @@ def bench(
         raise TreeLRError(f"--batch is {batch!r}, but it must be whole numbers, as in 1,16,128,1024.") from None
 
     with progress("Loading") as update:
-        from treelr_export.latency import benchmark
-        from treelr_export.latency_plot import check_plot, save_plot
+        from treelr_export.predictor.benchmark import benchmark
+        from treelr_export.predictor.benchmark_plot import check_plot, save_plot
 
         if plot:
             check_plot(plot)

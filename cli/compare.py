@@ -60,9 +60,10 @@ def compare(
         raise TreeLRError(f"The report is an HTML page, so its name must end in .html, which {path} does not.")
 
     with progress("Reading the table") as update:
-        from treelr_export.comparison import page, run
-        from treelr_export.files.atomic import replacing
-        from treelr_export.training.table import TableOptions, read_prepared
+        from treelr_export.data.atomic import replacing
+        from treelr_export.training.compare import experiment as run
+        from treelr_export.training.compare import page
+        from treelr_export.training.dataset import TableOptions, read_prepared
 
         if output is None and path.exists() and not page.is_report(path):
             raise TreeLRError(f"{path} exists, and `compare` did not write it. Name the output with -o.")

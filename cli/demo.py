@@ -28,7 +28,7 @@ def demo(
     if not 300 <= rows <= 10_000_000:
         raise TreeLRError(f"--rows is {rows:,}, but must be from 300 to 10,000,000.")
     with progress("Loading") as update:
-        from treelr_export.demo import run_demo
+        from treelr_export.training.demo import run_demo
 
         result = run_demo(output, n_rows=rows, progress=update)
     show(result, json)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from treelr_export.data.atomic import spare_inputs
 from treelr_export.errors import ParityError, TreeLRError
-from treelr_export.files.atomic import spare_inputs
 
 from .options import Data, Expect, Header, Layout, Missing, Models, Trust
 from .render import Flag, Json, progress, show
@@ -61,7 +61,7 @@ def export(
     check_output(output, [*models, data, expect])
 
     with progress("Loading") as update:
-        from treelr_export.export import export_model
+        from treelr_export.export.pipeline import export_model
 
         try:
             result = export_model(

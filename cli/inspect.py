@@ -13,6 +13,6 @@ def inspect(file: Path, /, *, json: Json = False) -> None:
     file
         The exported file.
     """
-    from treelr_export.inspection import inspect
+    from treelr_export.predictor.inspect import inspect
 
     show(inspect(file), json)

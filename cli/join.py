@@ -54,7 +54,7 @@ def join(
     resume
         Also label the impressions in this file, which an earlier join wrote with --held.
     """
-    from treelr_export import joining
+    from treelr_export.training.online import join as joining
 
     with progress("Reading") as update:
         result = joining.join(

@@ -23,7 +23,7 @@ def kernel(
     target
         x86_64-linux, aarch64-linux, x86_64-macos, aarch64-macos or x86_64-windows; this machine by default.
     """
-    from treelr_export.files.atomic import write_bytes
+    from treelr_export.data.atomic import write_bytes
     from treelr_export.kernel.library import kernel_library
 
     with progress("Building the kernel library"):

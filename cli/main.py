@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         note(f"Error: {error}\nSee `treelr-export{named} --help`.")
         return BAD_INPUT
     except TreeLRError as error:
-        note(f"Error: {error}")
+        note(f"Error: {error.message}")
         return PARITY_FAILED if isinstance(error, ParityError) else BAD_INPUT
     except MemoryError:
         note("Error: This machine ran out of memory. Use a smaller model, fewer rows or a larger machine.")

@@ -82,9 +82,9 @@ def train(
         raise TreeLRError(f"--threads is {threads}, but must be from 1 to 1024.")
 
     with progress("Reading the table") as update:
+        from treelr_export.training.dataset import TableOptions, read_prepared
         from treelr_export.training.families import named_trees
-        from treelr_export.training.table import TableOptions, read_prepared
-        from treelr_export.training_run import check_replaceable, train_and_save
+        from treelr_export.training.run import check_replaceable, train_and_save
 
         if output is None:
             check_replaceable(pickle, graph)

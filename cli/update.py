@@ -71,8 +71,8 @@ def update(
     check_output(onnx, [*files, data, expect])
 
     with progress("Loading", total=1) as report:
-        from treelr_export import updating
-        from treelr_export.given import Given
+        from treelr_export.readers.request import Given
+        from treelr_export.training.online import update as updating
 
         try:
             result = updating.update(

@@ -31,9 +31,11 @@ def random_tree(rng, n_leaves, n_features, pool, *, width=1, sets=0.0, chain=Fal
     )
 
 
-def random_scorer(seed, *, n_trees=20, n_leaves=30, n_columns=6, n_cuts=50, width=1, n_runs=1, link=IDENTITY, **kinds):
+def random_scorer(
+    seed, *, n_trees=20, n_leaves=30, n_columns=6, n_thresholds=50, width=1, n_runs=1, link=IDENTITY, **kinds
+):
     rng = np.random.default_rng(seed)
-    pool = np.concatenate([rng.normal(size=n_cuts), [0.0, np.inf, -np.inf, -5e-324]])
+    pool = np.concatenate([rng.normal(size=n_thresholds), [0.0, np.inf, -np.inf, -5e-324]])
     features = [Feature(column) for column in range(n_columns)]
     if seed % 2:
         features += [Feature(0, (-1e-35, 1e-35)), Feature(n_columns - 1, (-0.25, 0.5))]
@@ -51,7 +53,9 @@ def random_rows(scorer, n_rows, dtype, seed=0):
     """Values on and beside the cuts, and odd ones."""
     rng = np.random.default_rng(seed)
     with np.errstate(over="ignore"):
-        cuts = np.concatenate([scorer.forest.cuts, [-1e-35, 1e-35, -0.25, 0.5]]).astype(dtype)
-        near = np.concatenate([cuts, np.nextafter(cuts, cuts + 1), np.nextafter(cuts, cuts - 1)])
+        thresholds = np.concatenate([scorer.forest.thresholds, [-1e-35, 1e-35, -0.25, 0.5]]).astype(dtype)
+        near = np.concatenate(
+            [thresholds, np.nextafter(thresholds, thresholds + 1), np.nextafter(thresholds, thresholds - 1)]
+        )
         shape = n_rows, len(scorer.columns)
         return np.where(rng.random(shape) < 0.1, rng.choice(ODD_VALUES, shape), rng.choice(near, shape)).astype(dtype)

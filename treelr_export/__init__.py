@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from treelr_export.errors import ParityError, TreeLRError
 
 if TYPE_CHECKING:
-    from treelr_export.export import to_onnx, verify
+    from treelr_export.export.pipeline import to_onnx, verify
     from treelr_export.kernel.library import kernel_library
-    from treelr_export.latency import benchmark
     from treelr_export.predictor import Predictor
+    from treelr_export.predictor.benchmark import benchmark
     from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
 
 __all__ = [
@@ -29,10 +29,10 @@ _HOMES = {
     "Predictor": "predictor",
     "TreeLRClassifier": "training.estimators",
     "TreeLRRegressor": "training.estimators",
-    "benchmark": "latency",
+    "benchmark": "predictor.benchmark",
     "kernel_library": "kernel.library",
-    "to_onnx": "export",
-    "verify": "export",
+    "to_onnx": "export.pipeline",
+    "verify": "export.pipeline",
 }
 
 

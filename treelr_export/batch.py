@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from treelr_export._format import listing
+from treelr_export.data.delimited import Block
+from treelr_export.data.model_rows import stream_rows
+from treelr_export.data.tables import Kind, Progress, open_table
+from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError
-from treelr_export.files.delimited import Block
-from treelr_export.files.table_writer import writing_table
-from treelr_export.files.tables import Kind, Progress, open_table
-from treelr_export.graph.signature import ModelLike, columns_of, load_model
+from treelr_export.graph.metadata import ModelLike, columns_of, load_model
 from treelr_export.model.columns import Rows
 from treelr_export.predictor import Predictor
-from treelr_export.table_rows import stream_rows
-from treelr_export.wording import listing
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ def score_file(
     keep = list(dict.fromkeys(table.find(keep)))
     beside: list[tuple[str, Kind]] = [(name, "text") for name in keep]
     blocks = stream_rows(
-        table, columns_of(proto), named=predictor.signature.named, beside=beside, ids=predictor.label_ids
+        table, columns_of(proto), named=predictor.signature.named, beside=beside, ids=predictor.category_ids
     )
     inputs = [rows, model] if isinstance(model, str | os.PathLike) else [rows]
     n_rows = 0

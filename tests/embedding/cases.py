@@ -13,11 +13,11 @@ from xgboost import XGBClassifier
 
 from tests.embedding.toolchain import events, run, write_rows
 from treelr_export import TreeLRClassifier, to_onnx
-from treelr_export.graph.signature import Signature
+from treelr_export.export.parity.edge_rows import edge_rows
+from treelr_export.graph.metadata import Signature
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.pack.tables import engines_of, forcing
+from treelr_export.kernel.packing import engines_of, forcing
 from treelr_export.model.columns import Rows
-from treelr_export.parity.edge_rows import edge_rows
 from treelr_export.readers.read import read_model
 
 LABELS = ["plain", "Köln", "東京", "🙂", "🙃", "a🇩🇪b", "two words"]
@@ -76,9 +76,9 @@ def deep_regressor():
 def make_case(model, folder, name, **options):
     source, proto = read_model(model), to_onnx(model, **options)
     rows, signature = edge_rows(source.scorer), Signature.of(proto)
-    rows = rows[np.resize(np.random.default_rng(0).permutation(np.flatnonzero(source.judge(rows).scored)), N_ROWS)]
+    rows = rows[np.resize(np.random.default_rng(0).permutation(np.flatnonzero(source.reference(rows).scored)), N_ROWS)]
     columns = dict(zip(signature.text + signature.numeric, [*rows.text.T, *rows.numbers.T], strict=True))
-    case = Case(folder / f"{name}.onnx", folder / f"{name}.tsv", rows, source.judge(rows).scores)
+    case = Case(folder / f"{name}.onnx", folder / f"{name}.tsv", rows, source.reference(rows).scores)
     onnx.save(proto, case.model)
     write_rows(case.table, columns)
     return case

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from tests.files import exported
+from tests.predictor import exported
 from treelr_export import Predictor, TreeLRError
 from treelr_export.spark import score
 

@@ -11,7 +11,7 @@ from treelr_export.cli.main import run as treelr_export
 from tests.embedding.cases import check_driver, on_each_engine
 from tests.embedding.toolchain import HERE, build_cpp, run, wheels
 from treelr_export import kernel_library
-from treelr_export.graph.signature import Signature
+from treelr_export.graph.metadata import Signature
 from treelr_export.kernel.library import TARGETS
 
 pytestmark = pytest.mark.embedding

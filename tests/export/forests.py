@@ -7,21 +7,21 @@ from treelr_export.model.columns import Column, encode
 from treelr_export.model.forest import Feature, Tree, build_forest
 from treelr_export.model.link import LOGISTIC
 from treelr_export.model.scorer import Scorer
-from treelr_export.readers.source import Source, Verdict
+from treelr_export.readers.source import ReferenceOutput, Source
 
 
 def random_tree(rng, depth, n_features, draw_cuts):
     n_splits, nodes = 2**depth - 1, np.arange(2 ** (depth + 1) - 1)
-    cuts = [np.unique(draw_cuts()) for _ in nodes]
+    thresholds = [np.unique(draw_cuts()) for _ in nodes]
     return Tree(
         left=np.where(nodes < n_splits, 2 * nodes + 1, -1),
         right=np.where(nodes < n_splits, 2 * nodes + 2, -1),
         feature=rng.integers(n_features, size=len(nodes)),
-        threshold=np.array([some[0] for some in cuts]),
+        threshold=np.array([some[0] for some in thresholds]),
         missing_right=rng.random(len(nodes)) < 0.5,
         leaf_id=nodes,
         values=rng.normal(size=(len(nodes), 1)) / 2,
-        sets={node: some for node, some in enumerate(cuts[:n_splits]) if len(some) > 1},
+        sets={node: some for node, some in enumerate(thresholds[:n_splits]) if len(some) > 1},
     )
 
 
@@ -38,12 +38,12 @@ class Misread:
     def __init__(self, truth, reading=None, *, scored=None, rounded=np.float64):
         self.truth, self.reading, self.scored, self.rounded = truth, reading or truth, scored, rounded
 
-    def judge(self, rows):
+    def reference(self, rows):
         matrix = encode(self.truth.columns, rows)
         leaves = evaluate.leaves(self.truth.forest, matrix)
         scores = evaluate.scores(self.truth, matrix, leaves).astype(self.rounded)
         scored = self.scored(matrix) if self.scored else np.ones(len(rows), bool)
-        return Verdict(scores, self.truth.forest.leaf_id[leaves], scored, scored)
+        return ReferenceOutput(scores, self.truth.forest.leaf_id[leaves], scored, scored)
 
     def to_source(self):
-        return Source(self.reading, self.judge, ("hand-built trees",), "the hand-built model")
+        return Source(self.reading, self.reference, ("hand-built trees",), "the hand-built model")

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from tests.export.forests import random_scorer, random_tree
+from treelr_export.export.parity.edge_rows import EdgeRows, edge_rows
 from treelr_export.model import evaluate
 from treelr_export.model.columns import Column, encode
 from treelr_export.model.forest import Feature, build_forest
-from treelr_export.model.scorer import LabelTerm, NumberTerm
-from treelr_export.parity.edge_rows import EdgeRows, edge_rows
+from treelr_export.model.scorer import CategoryTerm, NumberTerm
 
 
 def visits(forest, matrix):
@@ -39,9 +39,9 @@ def tangled_scorer(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_rows_reach_all_that_an_exhaustive_search_reaches(seed, dtype):
     scorer = tangled_scorer(seed)
-    forest, cuts = scorer.forest, np.array([-1.5, 0.0, 0.1, 1.0, 2.0, np.inf], dtype)
-    near = [np.nextafter(cuts, np.array(end, dtype)) for end in (-np.inf, np.inf)]
-    numbers = [np.nan, *np.unique(np.concatenate([cuts, *near])).tolist()]
+    forest, thresholds = scorer.forest, np.array([-1.5, 0.0, 0.1, 1.0, 2.0, np.inf], dtype)
+    near = [np.nextafter(thresholds, np.array(end, dtype)) for end in (-np.inf, np.inf)]
+    numbers = [np.nan, *np.unique(np.concatenate([thresholds, *near])).tolist()]
     everything = np.array(list(itertools.product(numbers, numbers, [np.nan, -1, 0, 1, 2, 3])))
 
     generator = EdgeRows(scorer, dtype)
@@ -55,7 +55,7 @@ def test_rows_reach_all_that_an_exhaustive_search_reaches(seed, dtype):
         if x is None:
             return True
         values = [-1, 0, 1, 2, 3] if forest.features[forest.feature[split]].column == 2 else numbers[1:]
-        splits = [np.searchsorted(values, cut, "right") for cut in forest.cuts_of(split)]
+        splits = [np.searchsorted(values, cut, "right") for cut in forest.thresholds_of(split)]
         return any(values.index(x) in (above - 1, above) for above in splits)
 
     assert {visit for visit in visits(forest, everything) if matters(*visit)} <= visits(forest, matrix)
@@ -90,7 +90,7 @@ def test_every_label_is_tried_and_weighted_numbers_stay_plausible():
     scorer, one = random_scorer(n_columns=2), np.ones(1)
     labels = tuple(f"user{i}" for i in range(3000))
     terms = (
-        LabelTerm(2, np.arange(3000.0), np.zeros((3000, 1)), one, one),
+        CategoryTerm(2, np.arange(3000.0), np.zeros((3000, 1)), one, one),
         NumberTerm(3, one * 1e-6, one * np.nan),  # a standardized time stamp
     )
     scorer = replace(scorer, columns=(*scorer.columns, Column("user", labels), Column("at")), terms=terms)

@@ -8,16 +8,16 @@ import pytest
 
 from tests.export.forests import Misread, random_scorer
 from treelr_export import Predictor, TreeLRError, to_onnx
-from treelr_export.golden import read_golden
-from treelr_export.inspection import golden_entries, metadata
+from treelr_export.export.golden import read_golden
 from treelr_export.model.columns import Column
-from treelr_export.model.scorer import LabelTerm, NumberTerm
+from treelr_export.model.scorer import CategoryTerm, NumberTerm
+from treelr_export.predictor.inspect import golden_entries, metadata
 
 
 @pytest.fixture(scope="module")
 def proto():
     scorer, one = random_scorer(n_columns=6), np.ones(1)
-    site = LabelTerm(7, np.arange(3.0), np.array([[0.5], [-0.5], [0.2]]), 0 * one, one)
+    site = CategoryTerm(7, np.arange(3.0), np.array([[0.5], [-0.5], [0.2]]), 0 * one, one)
     columns = (*scorer.columns, Column("price"), Column("site", ("a", "b", "🙂")))
     return to_onnx(Misread(replace(scorer, columns=columns, terms=(NumberTerm(6, one, one), site))))
 

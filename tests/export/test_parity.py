@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 
 from tests.export.forests import Misread, random_scorer
-from treelr_export import ParityError, Predictor, TreeLRError, export, to_onnx, verify
-from treelr_export.export import export_model
+from treelr_export import ParityError, Predictor, TreeLRError, to_onnx, verify
+from treelr_export.export import pipeline as export
+from treelr_export.export.pipeline import export_model
 from treelr_export.model import evaluate
 from treelr_export.model.columns import Column
 from treelr_export.model.link import IDENTITY, Interpolate
-from treelr_export.model.scorer import LabelTerm, NumberTerm
+from treelr_export.model.scorer import CategoryTerm, NumberTerm
 
 SCORER = random_scorer(n_trees=10, depth=3, n_columns=8)
 DEEP_SPLITS = SCORER.forest.levels[-1][[0, 13, 39]]
@@ -34,7 +35,7 @@ def test_a_faithful_export_passes_on_every_engine():
 @pytest.mark.parametrize("toward", [-np.inf, np.inf])
 @pytest.mark.parametrize("split", DEEP_SPLITS)
 def test_a_threshold_one_ulp_off_is_caught(split, toward):
-    reading = changed(SCORER, "cuts", SCORER.forest.cut_start[split], lambda cut: np.nextafter(cut, toward))
+    reading = changed(SCORER, "thresholds", SCORER.forest.threshold_start[split], lambda cut: np.nextafter(cut, toward))
     with pytest.raises(ParityError, match=rf"other leaves(.|\n)* tree {SCORER.forest.tree_of_node[split]} .*\n  c0="):
         to_onnx(Misread(SCORER, reading))
 
@@ -53,9 +54,9 @@ def test_one_wrong_weight_is_caught(leaf):
 
 def test_one_wrong_label_among_thousands_is_caught():
     column, zero = Column("user", tuple(f"u{i}" for i in range(5000))), np.zeros(1)
-    term = LabelTerm(8, np.arange(5000.0), np.zeros((5000, 1)), zero, zero)
+    term = CategoryTerm(8, np.arange(5000.0), np.zeros((5000, 1)), zero, zero)
     truth = replace(SCORER, columns=(*SCORER.columns, column), terms=(term,))
-    reading = replace(truth, terms=(replace(term, weights=(term.labels[:, None] == 4321) * 0.01),))
+    reading = replace(truth, terms=(replace(term, weights=(term.categories[:, None] == 4321) * 0.01),))
     with pytest.raises(ParityError, match="user='u4321'"):
         to_onnx(Misread(truth, reading))
 
@@ -70,10 +71,10 @@ def test_a_small_probability_is_held_to_the_relative_bound(rounded):
 
 def test_the_relative_bound_gives_way_where_the_library_subtracts_in_float32():
     class Float32Library(Misread):
-        def judge(self, rows):
-            verdict = super().judge(rows)
-            verdict.scores[:, 0] = 1 - verdict.scores[:, 1]
-            return verdict
+        def reference(self, rows):
+            output = super().reference(rows)
+            output.scores[:, 0] = 1 - output.scores[:, 1]
+            return output
 
     assert export_model(Float32Library(replace(SCORER, bias=np.array([12.0])), rounded=np.float32)).widened is False
 
@@ -156,7 +157,7 @@ def test_a_library_whose_own_rounding_passes_the_bound_fails_with_the_reason():
 
 def test_float32_input_is_refused_where_it_would_change_a_label():
     lightgbm, zero = pytest.importorskip("lightgbm"), np.zeros(1)
-    term = LabelTerm(2, np.array([1.0, 2.0**24 + 1]), np.ones((2, 1)), zero, zero)
+    term = CategoryTerm(2, np.array([1.0, 2.0**24 + 1]), np.ones((2, 1)), zero, zero)
     ids = pd.DataFrame({"c2": pd.Categorical(2**30 + np.arange(400) % 4)})
     trees = lightgbm.LGBMClassifier(n_estimators=2, n_jobs=1, verbose=-1).fit(ids, np.arange(400) % 2)
     for model in (trees, Misread(replace(SCORER, terms=(term,)))):
@@ -174,10 +175,10 @@ def test_regression_is_bound_by_the_scale_of_its_outputs():
 
 def test_with_float32_input_the_judge_gets_those_values_as_float64():
     class Watching(Misread):
-        def judge(self, rows):
+        def reference(self, rows):
             assert rows.numbers.dtype == np.float64
             np.testing.assert_array_equal(rows.numbers, rows.numbers.astype(np.float32))
-            return super().judge(rows)
+            return super().reference(rows)
 
     proto = to_onnx(Watching(SCORER), np.random.default_rng(0).normal(size=(20, 8)), dtype="float32")
     assert Predictor(proto).signature.dtype == "float32"

@@ -5,18 +5,17 @@ import onnx
 import pytest
 
 from tests.forests import random_rows, random_scorer
-from treelr_export.engines import every_engine
 from treelr_export.graph.build import build_model
-from treelr_export.graph.costs import TensorPlan, plan_tensor_form
-from treelr_export.graph.signature import Signature
+from treelr_export.graph.cost_model import TensorPlan, plan_tensor_form
+from treelr_export.graph.metadata import Signature
 from treelr_export.graph.tensor_form import TensorForm
 from treelr_export.model import evaluate
 from treelr_export.model import link as links
 from treelr_export.model.columns import Column, decode, encode
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine, Branches, Interpolate
 from treelr_export.model.prune import prune
-from treelr_export.model.scorer import LabelTerm, NumberTerm
-from treelr_export.sessions import open_session
+from treelr_export.model.scorer import CategoryTerm, NumberTerm
+from treelr_export.predictor.engines import every_engine, open_session
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +46,11 @@ def assert_graph_is_the_scorer(scorer, matrix, dtype, *, rtol=2e-6, atol=1e-9, *
         if scorer.classes:
             scored = ~np.isnan(scores[:, 0])
             assert outputs["label"][scored].tolist() == [scorer.classes[k] for k in scores.argmax(axis=1)[scored]], name
-        if options.get("leaves"):
+        if "leaves" in options.get("extra_outputs", ()):
             np.testing.assert_array_equal(
                 outputs["leaves"], scorer.forest.leaf_id[evaluate.leaves(scorer.forest, matrix)]
             )
-        if options.get("margin"):
+        if "margin" in options.get("extra_outputs", ()):
             np.testing.assert_allclose(outputs["margin"], evaluate.margins(scorer, matrix), rtol=rtol, atol=atol)
     return proto
 
@@ -65,11 +64,11 @@ def assert_graph_is_the_scorer(scorer, matrix, dtype, *, rtol=2e-6, atol=1e-9, *
                 dict(n_trees=2, n_leaves=1),
                 dict(n_trees=200, n_leaves=12, link=LOGISTIC),
                 dict(n_trees=200, n_leaves=40, link=LOGISTIC),
-                dict(n_trees=100, sets=0.3, n_cuts=300),
+                dict(n_trees=100, sets=0.3, n_thresholds=300),
                 dict(n_trees=100, sets=0.3, width=3, link=SOFTMAX),
                 dict(n_trees=200, n_runs=4, link=SOFTMAX),
                 dict(n_trees=2, n_leaves=2000, chain=True),
-                dict(n_trees=40, n_leaves=256, n_columns=2, n_cuts=2000),
+                dict(n_trees=40, n_leaves=256, n_columns=2, n_thresholds=2000),
                 dict(n_trees=30, n_leaves=2, sets=1.0),
                 dict(n_trees=30, width=9, n_runs=2),
                 dict(n_trees=6, n_leaves=3, n_runs=6),
@@ -82,7 +81,9 @@ def test_every_engine_runs_the_file_as_the_evaluator_does(seed, shape, dtype):
     assert_graph_is_the_scorer(scorer, random_rows(scorer, 2100, dtype), dtype)
 
 
-@pytest.mark.parametrize("options", [dict(plain=True), dict(leaves=True, margin=True), dict(leaves=True, plain=True)])
+@pytest.mark.parametrize(
+    "options", [dict(plain=True), dict(extra_outputs=["leaves", "margin"]), dict(extra_outputs=["leaves"], plain=True)]
+)
 def test_optional_outputs_and_plain_files(options):
     scorer = replace(random_scorer(1, sets=0.2, link=LOGISTIC), classes=("no", "yés"))
     proto = assert_graph_is_the_scorer(scorer, random_rows(scorer, 1500, "float32"), "float32", **options)
@@ -114,9 +115,9 @@ def with_text_and_terms(link):
     columns[1], columns[4] = Column("site", ("a", "😀", "0")), Column("ad", ("x", "y"))
     one, nan = np.ones(1), np.full(1, np.nan)
     terms = (
-        LabelTerm(1, np.array([0.0, 2.0]), rng.normal(size=(2, 1)), 0.5 * one, -0.5 * one),
-        LabelTerm(6, np.array([1.0]), rng.normal(size=(1, 1)), 0 * one, one),
-        LabelTerm(7, np.array([-3, 0, 0.25, 2**40]), rng.normal(size=(4, 1)), 0.1 * one, 0.2 * one),
+        CategoryTerm(1, np.array([0.0, 2.0]), rng.normal(size=(2, 1)), 0.5 * one, -0.5 * one),
+        CategoryTerm(6, np.array([1.0]), rng.normal(size=(1, 1)), 0 * one, one),
+        CategoryTerm(7, np.array([-3, 0, 0.25, 2**40]), rng.normal(size=(4, 1)), 0.1 * one, 0.2 * one),
         NumberTerm(0, 0.3 * one, 2 * one, missing=(0.0, 0.0), bounds=(-1.0, 1.0)),
         NumberTerm(8, 0.7 * one, nan),
     )
@@ -143,7 +144,7 @@ def test_wide_sums_keep_digits_that_float32_sums_lose():
     values = noise + np.where(scorer.forest.tree_of_leaf % 2, 1e5, -1e5)[:, None]
     scorer = replace(scorer, forest=scorer.forest.with_values(values))
     rows = random_rows(scorer, 300, "float32")
-    assert_graph_is_the_scorer(scorer, rows, "float32", atol=1e-6, wide=True, margin=True)
+    assert_graph_is_the_scorer(scorer, rows, "float32", atol=1e-6, wide=True, extra_outputs=["margin"])
 
 
 def test_the_tensor_form_is_planned_only_for_models_that_gain():

@@ -10,7 +10,7 @@ from tests.forests import random_rows, random_scorer
 from treelr_export.errors import TreeLRError
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.jit import host_isas
-from treelr_export.kernel.pack.tables import engines_of, forcing, pack
+from treelr_export.kernel.packing import engines_of, forcing, pack
 from treelr_export.kernel.runtime import Kernel
 
 SHAPES = [dict(n_trees=5, n_leaves=9), dict(n_trees=3, n_leaves=300, sets=0.2), dict(n_trees=9, width=2, n_runs=2)]

@@ -7,8 +7,8 @@ import pytest
 from tests.forests import random_rows, random_scorer
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.jit import host_isas
-from treelr_export.kernel.leaves import leaf_finder
-from treelr_export.kernel.pack.tables import engines_of, forcing, pack
+from treelr_export.kernel.leaf_finder import leaf_finder
+from treelr_export.kernel.packing import engines_of, forcing, pack
 from treelr_export.kernel.runtime import Kernel
 from treelr_export.model import evaluate
 from treelr_export.model.link import LOGISTIC, SOFTMAX
@@ -18,13 +18,13 @@ SHAPES = {
     "stumps": dict(n_trees=40, n_leaves=2, n_columns=1),
     "small trees": dict(n_trees=300, n_leaves=16, n_columns=3),
     "every size": dict(n_trees=140, n_leaves=256, n_columns=23),
-    "many thresholds": dict(n_trees=30, n_leaves=200, n_columns=2, n_cuts=3000),
+    "many thresholds": dict(n_trees=30, n_leaves=200, n_columns=2, n_thresholds=3000),
     "many features": dict(n_trees=30, n_leaves=40, n_columns=100),
     "more features than lanes hold": dict(n_trees=60, n_leaves=40, n_columns=400),
     "large trees": dict(n_trees=3, n_leaves=3000),
     "chains": dict(n_trees=3, n_leaves=1500, chain=True),
-    "sets": dict(sets=0.5, n_cuts=20),
-    "large sets": dict(sets=0.5, n_cuts=2000, n_columns=2),
+    "sets": dict(sets=0.5, n_thresholds=20),
+    "large sets": dict(sets=0.5, n_thresholds=2000, n_columns=2),
     "classes": dict(width=26),
     "a class a tree": dict(n_runs=5),
     "folds": dict(n_runs=3, width=3, sets=0.1),

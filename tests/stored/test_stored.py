@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from treelr_export.cli.main import run
 
 from treelr_export import Predictor, to_onnx, verify
-from treelr_export.cli.main import run
-from treelr_export.engines import every_engine
-from treelr_export.files.models import load_models
-from treelr_export.graph.signature import Signature, load_model
-from treelr_export.inputs import to_rows
+from treelr_export.data.frames import to_rows
+from treelr_export.graph.metadata import Signature, load_model
+from treelr_export.predictor.engines import every_engine
+from treelr_export.readers.files.models import load_models
 
 FOLDER = Path(__file__).parent / "version-1"
 ROWS = pd.read_csv(FOLDER / "rows.csv")  # with the scores that each model gave when it was stored

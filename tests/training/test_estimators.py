@@ -160,8 +160,8 @@ def test_a_pickle_of_a_newer_format_is_refused():
     X, y = clicks(390)
     model = TreeLRClassifier().fit(X, y)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(X), model.predict_proba(X))
-    with pytest.raises(TreeLRError, match="saved in format 2, but this treelr-export reads format 1"):
-        clone(model).__setstate__(model.__getstate__() | {"format_version": 2})
+    with pytest.raises(TreeLRError, match="saved in format 3, but this treelr-export reads formats 1 to 2"):
+        clone(model).__setstate__(model.__getstate__() | {"format_version": 3})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from sklearn.datasets import load_iris
 
 from treelr_export.errors import TreeLRError
 from treelr_export.training.click_log import click_log
-from treelr_export.training.table import TableOptions, prepare, read_prepared
+from treelr_export.training.dataset import TableOptions, prepare, read_prepared
 from treelr_export.training.target import class_indices
 
 LOG = click_log(600)

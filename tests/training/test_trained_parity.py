@@ -10,7 +10,7 @@ from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn import ensemble
 
 from tests.training.logs import clicks, few_trees
-from treelr_export.export import export_model
+from treelr_export.export.pipeline import export_model
 from treelr_export.predictor import Predictor
 from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
 
@@ -60,8 +60,8 @@ def test_a_split_on_an_id_is_one_threshold():
     X, y = clicks(4000)
     scorer = TreeLRClassifier(few_trees(), head="l2", held_out=0.3).fit(X, y).to_source().scorer
     columns = [scorer.forest.features[feature].column for feature in scorer.forest.feature[~scorer.forest.is_leaf]]
-    assert any(len(scorer.columns[column].labels or ()) > 200 for column in columns)
-    assert scorer.forest.n_cuts.max() == 1
+    assert any(len(scorer.columns[column].categories or ()) > 200 for column in columns)
+    assert scorer.forest.n_thresholds.max() == 1
 
 
 def test_large_numbers_of_small_spread_export():

@@ -13,7 +13,7 @@ import numpy as np
 
 from treelr_export.graph.nodes import Graph, ints
 from treelr_export.graph.tree_operator import set_results
-from treelr_export.kernel.format import BAND_CUTS, MISSING_RANK
+from treelr_export.kernel.format import BAND_THRESHOLDS, MISSING_RANK
 from treelr_export.model.arrays import Array, Dtype, Ints
 from treelr_export.model.forest import NO_INTERVAL, Forest
 from treelr_export.model.splits import Tests
@@ -62,7 +62,7 @@ class Masks:
 
     @classmethod
     def of(cls, forest: Forest, tests: Tests, dtype: Dtype) -> "Masks":
-        bands = [band for feature in range(len(forest.features)) for band in tests.bands_of(feature, BAND_CUTS)]
+        bands = [band for feature in range(len(forest.features)) for band in tests.bands_of(feature, BAND_THRESHOLDS)]
         return cls(forest, tests, dtype, sorted(bands, key=len, reverse=True))
 
     @property
@@ -72,7 +72,7 @@ class Masks:
     def add_to(self, g: Graph, x: str, n_columns: int) -> str:
         """int64, (n_tests, n_words): the rows that pass each test."""
         parts = [self._threshold_masks(g, planes_of(g, self._ranks(g, x), len(self.bands)))] if self.bands else []
-        if self.tests.set_cuts:
+        if self.tests.set_thresholds:
             found, place, n_bytes = set_results(g, x, n_columns, self.forest, self.tests, self.dtype, packed=True)
             planes = g.Flatten(planes_of(g, g.Transpose(found), n_bytes), axis=2)
             parts.append(g.Gather(planes, (place % 8 * n_bytes + place // 8).astype(np.int32)))
@@ -82,8 +82,8 @@ class Masks:
         """int32, (n_bands, n_rows). Bands drop out of the search as their cuts run out."""
         features, n_levels = [self.forest.features[self.tests.feature[band[0]]] for band in self.bands], self.n_levels
         columns = values = g.Gather(g.Transpose(x), ints(*(feature.column for feature in features)))
-        cuts = np.full((len(self.bands), 256), np.inf, self.dtype)
-        for row, band in zip(cuts, self.bands, strict=True):
+        thresholds = np.full((len(self.bands), 256), np.inf, self.dtype)
+        for row, band in zip(thresholds, self.bands, strict=True):
             row[: len(band)] = self.tests.threshold[band]
 
         rank, finished, n_active = "", list[str](), len(self.bands)
@@ -93,7 +93,7 @@ class Masks:
                 values, n_active = g.Slice(values, ints(0), ints(n_left)), n_left
                 finished.insert(0, done)
             middles = (2 * np.arange(2**level) + 1 << n_levels[:n_active, None] - level - 1) - 1
-            table: Array = np.take_along_axis(cuts[:n_active], middles, axis=1)
+            table: Array = np.take_along_axis(thresholds[:n_active], middles, axis=1)
             exceeds = g.cast(g.Greater(values, g.GatherElements(table, rank, axis=1) if level else table), np.int32)
             rank = g.Add(g.Add(rank, rank), exceeds) if level else exceeds
 
@@ -120,7 +120,7 @@ class Masks:
         present = g.BitwiseNot(g.BitwiseAnd(*g.split(last, [1, 1], axis=0)))
         table = g.Flatten(g.join([ladder, g.BitwiseAnd(g.Gather(ladder, ints(1), axis=1), present)], axis=1), axis=3)
 
-        band, least = np.zeros((2, self.tests.n_thresholds), np.int64)
+        band, least = np.zeros((2, self.tests.n_threshold_tests), np.int64)
         for index, own in enumerate(self.bands):
             band[own], least[own] = index, np.arange(len(own)) + 1
         high, low = least // 16, least % 16

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treelr_export.graph.bit_masks import WORD_ROWS
-from treelr_export.graph.costs import BLOCK_ROWS, TensorPlan
+from treelr_export.graph.cost_model import BLOCK_ROWS, TensorPlan
 from treelr_export.graph.links import kernel_link
 from treelr_export.graph.nodes import Graph, ints, value_info
 from treelr_export.graph.tree_operator import tree_margins, widens_rows

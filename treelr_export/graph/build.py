@@ -1,6 +1,6 @@
 """Assemble the file: the front, one call of our operator, any tail, and the function that stands in for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,13 @@ from onnx import FunctionProto, GraphProto, ModelProto, ValueInfoProto, helper
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.body import Core, standard_scores
-from treelr_export.graph.costs import TensorPlan, plan_tensor_form
+from treelr_export.graph.cost_model import TensorPlan, plan_tensor_form
 from treelr_export.graph.front import Front
 from treelr_export.graph.links import KERNEL_LINKS, any_link, n_outputs_of
+from treelr_export.graph.metadata import Signature
 from treelr_export.graph.nodes import IR_VERSION, OPSETS, Graph, value_info
-from treelr_export.graph.signature import Signature
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.pack.tables import pack
+from treelr_export.kernel.packing import pack
 from treelr_export.model.arrays import Dtype
 from treelr_export.model.forest import Tree, build_forest
 from treelr_export.model.link import IDENTITY
@@ -32,13 +32,13 @@ def build_model(
     dtype: Dtype,
     source: Mapping[str, Any],
     named: bool = True,
-    leaves: bool = False,
-    margin: bool = False,
+    extra_outputs: Collection[str] = (),
     plain: bool = False,
     wide: bool = False,
 ) -> ModelProto:
     """The same arguments always give the same bytes. `wide` sums the trees at twice the precision, more slowly."""
     _check_size(_least_bytes(scorer, dtype, plain))
+    leaves, margin = "leaves" in extra_outputs, "margin" in extra_outputs
     g = Graph()
     front = Front(g, scorer, dtype)
     x, n_columns, forest = front.tree_input()

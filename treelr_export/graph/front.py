@@ -9,13 +9,13 @@ from itertools import pairwise
 import numpy as np
 
 from treelr_export.errors import TreeLRError
+from treelr_export.graph.metadata import CATEGORIES_OF, CATEGORY_IDS
 from treelr_export.graph.nodes import ML, Graph, ints
-from treelr_export.graph.signature import LABEL_IDS, LABELS_OF
 from treelr_export.model.arrays import Array, Dtype, Floats, Ints, offsets
 from treelr_export.model.columns import UNSEEN, positions
 from treelr_export.model.evaluate import term_margins
 from treelr_export.model.forest import NO_INTERVAL, Forest
-from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer
 
 _JAVA_DIFFERS = re.compile("[\0\U00010000-\U0010ffff]")
 
@@ -44,7 +44,7 @@ class Front:
         if self._text_in_trees:
             which = [self._text_read.index(column) for column in self._text_in_trees]
             codes = np.concatenate([self._codes(column) for column in self._text_read]).astype(self.dtype)
-            parts.append(g.Gather(codes, g.columns(self._label_ids, which, len(self._text_read))))
+            parts.append(g.Gather(codes, g.columns(self._category_ids, which, len(self._text_read))))
         if not parts:
             parts.append(g.Pad("X", ints(0, 0, 0, 1)))
         features = tuple(replace(forest.features[i], column=place[forest.features[i].column]) for i in self._used)
@@ -60,8 +60,8 @@ class Front:
             for term in terms:
                 if term.column in is_text:
                     tables[term.column] += term_margins(term, self._codes(term.column))
-            parts.append(self._sum_of_rows(np.concatenate(list(tables.values())), self._label_ids))
-        if labels := [term for term in terms if term.column not in is_text and isinstance(term, LabelTerm)]:
+            parts.append(self._sum_of_rows(np.concatenate(list(tables.values())), self._category_ids))
+        if labels := [term for term in terms if term.column not in is_text and isinstance(term, CategoryTerm)]:
             parts.append(self._label_terms(labels))
         if numbers := [term for term in terms if term.column not in is_text and isinstance(term, NumberTerm)]:
             parts.append(self._number_terms(numbers))
@@ -69,23 +69,23 @@ class Front:
 
     def _codes(self, column: int) -> Floats:
         """What the model reads for each label of a text column, for an empty cell, and for any other."""
-        return np.append(np.arange(len(self.scorer.columns[column].labels or ())), [np.nan, UNSEEN])
+        return np.append(np.arange(len(self.scorer.columns[column].categories or ())), [np.nan, UNSEEN])
 
     @cached_property
-    def _label_ids(self) -> str:
+    def _category_ids(self) -> str:
         """int64, (n_rows, n_text_read): each cell's place among the `_codes` of all these columns, end to end."""
         cells = self.g.columns("X_text", [self.text.index(column) for column in self._text_read], len(self.text))
         ids, first = [], 0
         for own, column in zip(self.g.split(cells, [1] * len(self._text_read)), self._text_read, strict=True):
-            labels = (*(self.scorer.columns[column].labels or ()), "")
+            labels = (*(self.scorer.columns[column].categories or ()), "")
             place = {label.encode(): index for index, label in enumerate(labels)}
             place |= {_as_java_sends(label): index for index, label in enumerate(labels) if _JAVA_DIFFERS.search(label)}
             keys, places = np.array(list(place), object), np.array(list(place.values()))
             ids.append(self._encode(own, {"keys_strings": keys}, first + places, first + len(labels)))
-            self.g.nodes[-1].name = LABELS_OF + self.scorer.columns[column].name
+            self.g.nodes[-1].name = CATEGORIES_OF + self.scorer.columns[column].name
             first += len(labels) + 1
-        self.g.rename(self.g.join(ids), LABEL_IDS)
-        return LABEL_IDS
+        self.g.rename(self.g.join(ids), CATEGORY_IDS)
+        return CATEGORY_IDS
 
     def _encode(self, x: str, keys: dict[str, Array], values: Ints, otherwise: int) -> str:
         attributes = {**keys, "values_int64s": values, "default_int64": otherwise}
@@ -94,14 +94,14 @@ class Front:
     def _sum_of_rows(self, table: Floats, ids: str) -> str:
         return self.g.ReduceSum(self.g.Gather(table, ids), ints(1), keepdims=0)
 
-    def _values(self, terms: Sequence[LabelTerm]) -> str:
+    def _values(self, terms: Sequence[CategoryTerm]) -> str:
         x = self.g.columns("X", [self.numeric.index(term.column) for term in terms], len(self.numeric))
         return x if self.dtype == "float64" else self.g.cast(x, np.float64)
 
-    def _label_terms(self, terms: Sequence[LabelTerm]) -> str:
+    def _label_terms(self, terms: Sequence[CategoryTerm]) -> str:
         """LabelEncoder has no float64 keys, so it finds the one label that a value could be, and Equal decides."""
         g, x = self.g, self._values(terms)
-        labels = [np.append(term.labels if len(term.labels) else 0.0, [np.inf, np.nan]) for term in terms]
+        labels = [np.append(term.categories if len(term.categories) else 0.0, [np.inf, np.nan]) for term in terms]
         first = offsets(np.array([len(own) for own in labels]))
         scales = np.array([self._key_scale(term) for term in terms])
         keys = g.split(g.cast(g.Mul(x, scales), np.int64), [1] * len(terms))
@@ -118,11 +118,11 @@ class Front:
         weights = [term_margins(term, own) for term, own in zip(terms, labels, strict=True)]
         return self._sum_of_rows(np.concatenate(weights), ids)
 
-    def _key_scale(self, term: LabelTerm) -> float:
+    def _key_scale(self, term: CategoryTerm) -> float:
         """A power of two that makes the labels distinct when they are cut to 64-bit integers."""
-        fitting = 62 - int(np.frexp(np.abs(term.labels).max(initial=1))[1])
+        fitting = 62 - int(np.frexp(np.abs(term.categories).max(initial=1))[1])
         for scale in (2.0 ** min(0, fitting), 2.0**fitting):
-            if np.all(np.diff(np.trunc(term.labels * scale)) > 0):
+            if np.all(np.diff(np.trunc(term.categories * scale)) > 0):
                 return scale
         raise TreeLRError(
             f"The labels of column {self.scorer.columns[term.column].name!r} are numbers that span more than 18 orders "

@@ -24,18 +24,18 @@ def tree_margins(g: Graph, x: str, n_columns: int, forest: Forest, bias: Floats,
         parts.append(_with_missing_as_nan(g, x, n_columns, [forest.features[index] for index in masked], dtype))
         column[masked] = n_columns + np.arange(len(masked))
     node_column, threshold = column[forest.feature], np.zeros(forest.n_nodes)
-    threshold[~forest.is_leaf] = forest.cuts[forest.cut_start[:-1][~forest.is_leaf]]
-    if (is_set := forest.n_cuts > 1).any():
+    threshold[~forest.is_leaf] = forest.thresholds[forest.threshold_start[:-1][~forest.is_leaf]]
+    if (is_set := forest.n_thresholds > 1).any():
         tests = distinct_tests(forest, dtype)
         parts.append(g.cast(set_results(g, x, n_columns, forest, tests, dtype)[0], dtype))
-        node_column[is_set] = n_columns + len(masked) + tests.of_node[is_set] - tests.n_thresholds
+        node_column[is_set] = n_columns + len(masked) + tests.of_node[is_set] - tests.n_threshold_tests
         threshold[is_set] = 0.5
     return _tree_node(g, g.join(parts), forest, node_column, threshold, bias, dtype)
 
 
 def widens_rows(forest: Forest) -> bool:
     """Whether `tree_margins` makes copies of its input, and so needs blocks of rows to bound its memory."""
-    return bool((forest.n_cuts > 1).any()) or any(feature.missing != NO_INTERVAL for feature in forest.features)
+    return bool((forest.n_thresholds > 1).any()) or any(feature.missing != NO_INTERVAL for feature in forest.features)
 
 
 def _with_missing_as_nan(g: Graph, x: str, n_columns: int, features: Sequence[Feature], dtype: Dtype) -> str:
@@ -55,12 +55,12 @@ def set_results(
 
     Then each test's place along the row, and the row's bytes.
     """
-    used = np.unique(tests.feature[tests.n_thresholds :]).tolist()
+    used = np.unique(tests.feature[tests.n_threshold_tests :]).tolist()
     searches, tables, places, n_bytes = [], [], [], 0
     for feature in used:
-        (cuts, passed), n_sets = tests.set_table(feature), len(tests.sets_of(feature))
+        (thresholds, passed), n_sets = tests.set_table(feature), len(tests.sets_of(feature))
         distinct, row = np.unique(passed, axis=0, return_inverse=True)
-        searches.append((cuts, row.ravel()))
+        searches.append((thresholds, row.ravel()))
         tables.append(distinct if packed else np.unpackbits(distinct, axis=1, count=n_sets, bitorder="little"))
         places.append(n_bytes * (8 if packed else 1) + np.arange(n_sets))
         n_bytes += tables[-1].shape[1]
@@ -77,14 +77,14 @@ def search(g: Graph, x: str, searches: Sequence[tuple[Array, Array]], dtype: Dty
     return g.cast(tree_margins(g, x, len(trees), forest, np.zeros(len(trees)), dtype), np.int64)
 
 
-def _search_tree(cuts: Array, answers: Array, feature: int) -> Tree:
+def _search_tree(thresholds: Array, answers: Array, feature: int) -> Tree:
     """A balanced tree in heap order. Its last cut is infinity, to the right of which only NaN goes."""
-    n_splits = len(cuts) + 1
+    n_splits = len(thresholds) + 1
     node = np.arange(2 * n_splits + 1)
     level = np.frexp(node + 1)[1] - 1
     in_order = np.argsort((2 * (node + 1 - 2**level) + 1) * 2 ** (level.max() - level))
     threshold, values = np.zeros(len(node)), np.zeros((len(node), 1))
-    threshold[in_order[1::2]], values[in_order[::2], 0] = np.append(cuts, np.inf), answers
+    threshold[in_order[1::2]], values[in_order[::2], 0] = np.append(thresholds, np.inf), answers
     left = np.where(node < n_splits, 2 * node + 1, -1)
     return Tree(left, left + 1, np.full(len(node), feature), threshold, np.ones(len(node), np.bool_), node, values)
 

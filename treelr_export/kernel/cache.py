@@ -10,8 +10,8 @@ from pathlib import Path
 import llvmlite
 import platformdirs
 
+from treelr_export.data.atomic import write_bytes
 from treelr_export.errors import TreeLRError
-from treelr_export.files.atomic import write_bytes
 
 
 @cache

@@ -23,7 +23,7 @@ DOMAIN = "ai.treelr"
 
 IDENTITY, LOGISTIC, SOFTMAX = range(3)  # the links that the kernel applies itself
 NEVER = 2**32 - 1
-BAND_CUTS, MISSING_RANK = 254, 255
+BAND_THRESHOLDS, MISSING_RANK = 254, 255
 ZEROS, ONES = 0, 1  # the masks that no row and every row passes
 PIECE_LEAVES, GROUP_PIECES = 256, 16
 MASK_OVERRUN = 16  # threshold tests are written this many at a time, so the masks of sets start as many later
@@ -48,7 +48,7 @@ def _reader(names: str) -> Any:
 
 
 BAND = _reader(
-    "n_levels first_cut "  # in `cuts`, level k of a search tree from 2**k on, by reversed path
+    "n_levels first_cut "  # in `thresholds`, level k of a search tree from 2**k on, by reversed path
     "first_mask n_tests "  # test k is `rank > k`
     "first_set n_sets"
 )

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from treelr_export.data.atomic import replacing
 from treelr_export.errors import TreeLRError
-from treelr_export.files.atomic import replacing
 from treelr_export.kernel.cache import cache_folder
 from treelr_export.kernel.emit.core import emit_core
 from treelr_export.kernel.emit.plugin import emit_plugin

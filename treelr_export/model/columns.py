@@ -12,26 +12,34 @@ from treelr_export.model.arrays import Array, Floats, Ints
 UNSEEN = -1.0
 
 
+def with_current_names(state: dict[str, object]) -> dict[str, object]:
+    """Migrate a pickled column or term: format version 1 stores `categories` as `labels`."""
+    return {"categories" if name == "labels" else name: value for name, value in state.items()}
+
+
 @dataclass(frozen=True)
 class Column:
-    """One input column: numbers, or text if it has `labels`.
+    """One input column: numbers, or text if it has `categories`.
 
-    Inside a model a text cell is its index in `labels`, NaN if it is empty, and `UNSEEN` otherwise.
+    Inside a model a text cell is its index in `categories`, NaN if it is empty, and `UNSEEN` otherwise.
     """
 
     name: str
-    labels: tuple[str, ...] | None = None  # distinct, and none empty
+    categories: tuple[str, ...] | None = None  # distinct, and none empty
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(with_current_names(state))
 
     @property
     def is_text(self) -> bool:
-        return self.labels is not None
+        return self.categories is not None
 
     @cached_property
     def codes(self) -> dict[str, float]:
-        return {label: float(code) for code, label in enumerate(self.labels or ())} | {"": np.nan}
+        return {label: float(code) for code, label in enumerate(self.categories or ())} | {"": np.nan}
 
 
-class LabelIds:
+class CategoryIds:
     """Numbers for a text column's cells: its labels in order, then an empty cell, and `unseen` for any other."""
 
     def __init__(self, labels: Sequence[str], unseen: int) -> None:
@@ -46,7 +54,7 @@ class Rows:
     """Rows as the graph takes them: the numeric columns in order, and the text columns in order."""
 
     numbers: Array  # float32 or float64, (n_rows, n_numeric); NaN is missing
-    text: Array  # object holding str, (n_rows, n_text); "" is missing. Only for a Predictor, it may hold `LabelIds`
+    text: Array  # object holding str, (n_rows, n_text); "" is missing. Only for a Predictor, it may hold `CategoryIds`
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -78,6 +86,6 @@ def decode(columns: Sequence[Column], matrix: Floats) -> Rows:
     for place, index in enumerate(text):
         column = columns[index]
         unseen = next(label for n in range(len(column.codes) + 1) if (label := str(987654321 + n)) not in column.codes)
-        labels = (*(column.labels or ()), "", unseen)
+        labels = (*(column.categories or ()), "", unseen)
         cells[:, place] = [labels[code] for code in np.nan_to_num(matrix[:, index], nan=-2).astype(np.int64)]
     return Rows(matrix[:, numeric], cells)

@@ -16,11 +16,11 @@ def is_missing(x: Floats, low: Floats | float, high: Floats | float) -> Bools:
 
 def goes_right(forest: Forest, splits: Ints, x: Floats) -> Bools:
     """Whether each split sends the value beside it to the right."""
-    first = forest.cut_start[splits]
-    low, high = first, forest.cut_start[splits + 1]
+    first = forest.threshold_start[splits]
+    low, high = first, forest.threshold_start[splits + 1]
     while (searching := low < high).any():  # a binary search for the first cut that x does not exceed
         middle = np.where(searching, (low + high) // 2, first)
-        exceeds = x > forest.cuts[middle]
+        exceeds = x > forest.thresholds[middle]
         low, high = np.where(searching & exceeds, middle + 1, low), np.where(searching & ~exceeds, middle, high)
     interval = np.array([feature.missing for feature in forest.features]).reshape(-1, 2)[forest.feature[splits]]
     missing = is_missing(x, interval[:, 0], interval[:, 1])
@@ -45,9 +45,9 @@ def term_margins(term: Term, x: Floats) -> Floats:
         with np.errstate(invalid="ignore", over="ignore"):
             present = np.clip(x, *term.bounds)[:, None] * term.weights
         return np.where(is_missing(x, *term.missing)[:, None], term.if_missing, present)
-    place = np.searchsorted(term.labels, x)
-    known = place < len(term.labels)
-    known[known] = term.labels[place[known]] == x[known]
+    place = np.searchsorted(term.categories, x)
+    known = place < len(term.categories)
+    known[known] = term.categories[place[known]] == x[known]
     added = np.where(np.isnan(x)[:, None], term.if_missing, term.if_unseen)
     added[known] = term.weights[place[known]]
     return added

@@ -16,7 +16,7 @@ from functools import cached_property
 
 import numpy as np
 
-from treelr_export.errors import TreeLRError
+from treelr_export.errors import TreeLRError, damaged
 from treelr_export.model.arrays import Array, Bools, Dtype, Floats, Ints, offsets, ranges, round_down
 
 MAX_DEPTH = 10_000
@@ -65,15 +65,15 @@ class Forest:
     right: Ints  # (n_nodes,); -1 at a leaf
     feature: Ints  # (n_nodes,); 0 at a leaf
     missing_right: Bools  # (n_nodes,)
-    cut_start: Ints  # (n_nodes + 1,); node i holds cuts[cut_start[i]:cut_start[i + 1]]; a split has at least one
-    cuts: Floats
+    threshold_start: Ints  # (n_nodes + 1,); node i holds cuts[cut_start[i]:cut_start[i + 1]]; a split has at least one
+    thresholds: Floats
     leaf_id: Ints  # (n_leaves,)
     values: Floats  # (n_leaves, width)
     first_output: Ints  # (n_trees,)
 
     def __post_init__(self) -> None:
         assert self.values.ndim == 2 and len(self.values) == len(self.leaf_id) == self.n_leaves
-        assert len(self.first_output) == self.n_trees and len(self.cut_start) == self.n_nodes + 1
+        assert len(self.first_output) == self.n_trees and len(self.threshold_start) == self.n_nodes + 1
 
     @property
     def n_trees(self) -> int:
@@ -97,8 +97,8 @@ class Forest:
         return self.right < 0
 
     @cached_property
-    def n_cuts(self) -> Ints:
-        return np.diff(self.cut_start)
+    def n_thresholds(self) -> Ints:
+        return np.diff(self.threshold_start)
 
     @cached_property
     def first_leaf(self) -> Ints:
@@ -140,8 +140,24 @@ class Forest:
         """How many splits a row meets in all trees, if each sends half of its rows either way."""
         return math.fsum(len(splits) / 2.0**level for level, splits in enumerate(self.levels[:64]))
 
-    def cuts_of(self, node: int) -> Floats:
-        return self.cuts[self.cut_start[node] : self.cut_start[node + 1]]
+    @cached_property
+    def leaf_id_start(self) -> Ints:
+        """(n_trees + 1,): each tree's offset, if every tree is given room for its highest leaf id; then the total."""
+        return offsets(np.maximum.reduceat(self.leaf_id, self.leaf_start[:-1]) + 1)
+
+    @cached_property
+    def _index_of_leaf_id(self) -> Ints:
+        indices = np.zeros(self.leaf_id_start[-1], np.int64)
+        indices[self.leaf_id_start[self.tree_of_leaf] + self.leaf_id] = np.arange(self.n_leaves)
+        return indices
+
+    def leaf_index(self, leaf_ids: Array) -> Ints:
+        """The training library's leaf ids, (n_rows, n_trees), as indices into `values`."""
+        indices: Ints = np.take(self._index_of_leaf_id, self.leaf_id_start[:-1] + leaf_ids)
+        return indices
+
+    def thresholds_of(self, node: int) -> Floats:
+        return self.thresholds[self.threshold_start[node] : self.threshold_start[node + 1]]
 
     def with_values(self, values: Floats, first_output: Ints | None = None) -> "Forest":
         """The same routing with other leaf values, which start at margin 0 unless `first_output` says otherwise."""
@@ -157,7 +173,7 @@ class Forest:
         nodes = np.arange(start, stop)
         is_leaf, leaf = self.is_leaf[nodes], self.first_leaf[nodes]
         threshold = np.zeros(len(nodes))
-        threshold[~is_leaf] = self.cuts[self.cut_start[nodes[~is_leaf]]]
+        threshold[~is_leaf] = self.thresholds[self.threshold_start[nodes[~is_leaf]]]
         return Tree(
             left=np.where(is_leaf, -1, nodes - start + 1),
             right=np.where(is_leaf, -1, self.right[nodes] - start),
@@ -167,7 +183,7 @@ class Forest:
             leaf_id=self.leaf_id[leaf],
             values=self.values[leaf],
             first_output=int(self.first_output[index]),
-            sets={int(node - start): self.cuts_of(node) for node in nodes[self.n_cuts[nodes] > 1]},
+            sets={int(node - start): self.thresholds_of(node) for node in nodes[self.n_thresholds[nodes] > 1]},
         )
 
 
@@ -180,7 +196,7 @@ def build_forest(features: Sequence[Feature], trees: Sequence[Tree]) -> Forest:
     for index, tree in enumerate(trees):
         arrays = tree.right, tree.feature, tree.threshold, tree.missing_right, tree.leaf_id, tree.values
         if not sizes[index] or any(len(array) != sizes[index] for array in arrays):
-            raise _damaged(f"the arrays of tree {index} are empty or differ in length")
+            raise damaged(f"the arrays of tree {index} are empty or differ in length")
     start = offsets(sizes)
 
     def joined(name: str, dtype: type) -> Array:
@@ -191,30 +207,47 @@ def build_forest(features: Sequence[Feature], trees: Sequence[Tree]) -> Forest:
     is_split = new_right >= 0
     feature = np.where(is_split, feature[order], 0)
     if np.any(is_split & ((feature < 0) | (feature >= len(features)))):
-        raise _damaged(f"a split reads a feature outside the model's {len(features)}")
+        raise damaged(f"a split reads a feature outside the model's {len(features)}")
 
-    sets = {int(start[t]) + node: cuts for t, tree in enumerate(trees) for node, cuts in tree.sets.items()}
+    sets = {int(start[t]) + node: thresholds for t, tree in enumerate(trees) for node, thresholds in tree.sets.items()}
     pool = np.concatenate([joined("threshold", np.float64), *(c if len(c) else [np.inf] for c in sets.values())])
     counts, firsts = np.ones(len(left), np.int64), np.arange(len(left))
-    counts[list(sets)] = [max(len(cuts), 1) for cuts in sets.values()]
+    counts[list(sets)] = [max(len(thresholds), 1) for thresholds in sets.values()]
     firsts[list(sets)] = len(left) + offsets(counts[list(sets)])[:-1]
     counts = counts[order] * is_split
-    cuts = pool[ranges(firsts[order], counts)]
+    thresholds = pool[ranges(firsts[order], counts)]
     values = joined("values", np.float64)[order[~is_split]]
-    if np.isnan(cuts).any() or not np.isfinite(values).all():
-        raise _damaged("a threshold or a leaf value is not a number")
+    if np.isnan(thresholds).any() or not np.isfinite(values).all():
+        raise damaged("a threshold or a leaf value is not a number")
     return Forest(
         features=tuple(features),
         tree_start=tree_start,
         right=new_right,
         feature=feature,
         missing_right=joined("missing_right", np.bool_)[order] & is_split,
-        cut_start=offsets(counts),
-        cuts=cuts + 0.0,  # -0.0 becomes 0.0
+        threshold_start=offsets(counts),
+        thresholds=thresholds + 0.0,  # -0.0 becomes 0.0
         leaf_id=joined("leaf_id", np.int64)[order[~is_split]],
         values=values,
         first_output=np.array([tree.first_output for tree in trees], np.int64),
     )
+
+
+def concat(forests: Sequence[Forest], n_margins: int) -> Forest:
+    """The trees of several forests, in order. Narrower leaf values are padded with zeros."""
+    if len(forests) == 1:
+        return forests[0]
+    check_size(sum(forest.n_nodes for forest in forests))
+    features: dict[Feature, int] = {}
+    width, trees = max(forest.width for forest in forests), []
+    for forest in forests:
+        renumbered = np.array([features.setdefault(feature, len(features)) for feature in forest.features])
+        for tree in forest.trees():
+            first = min(tree.first_output, n_margins - width)
+            before = tree.first_output - first
+            values = np.pad(tree.values, [(0, 0), (before, width - forest.width - before)])
+            trees.append(replace(tree, feature=renumbered[tree.feature], values=values, first_output=first))
+    return build_forest(list(features), trees)
 
 
 def check_size(n_nodes: int) -> None:
@@ -236,11 +269,11 @@ def _pre_order(left: Ints, right: Ints, start: Ints) -> tuple[Ints, Ints, Ints]:
             raise TreeLRError(f"A tree is deeper than the limit of {MAX_DEPTH:,} levels. Train with a maximum depth.")
         children = np.stack([left[splits], right[splits]])
         if np.any((children < 0) | (children >= size[splits])):
-            raise _damaged("a split points outside its tree")
+            raise damaged("a split points outside its tree")
         children += first[splits]
         nodes = children.ravel()
         if seen[nodes].any() or len(np.unique(nodes)) < len(nodes):
-            raise _damaged("two splits point to the same node")
+            raise damaged("two splits point to the same node")
         seen[nodes] = True
         levels.append((splits, *children))
     under = np.ones(len(left), np.int64)
@@ -255,7 +288,3 @@ def _pre_order(left: Ints, right: Ints, start: Ints) -> tuple[Ints, Ints, Ints]:
     order = np.empty(tree_start[-1], np.int64)
     order[place[seen]] = np.flatnonzero(seen)
     return order, tree_start, new_right
-
-
-def _damaged(what: str) -> TreeLRError:
-    return TreeLRError(f"The model is damaged: {what}. Save it again from the program that trained it.")

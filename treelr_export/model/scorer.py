@@ -1,12 +1,13 @@
 """A whole model after folding: `link(bias + leaf values + terms)`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from treelr_export.model.arrays import Dtype, Floats
-from treelr_export.model.columns import Column
+from treelr_export.model.columns import Column, with_current_names
 from treelr_export.model.forest import NO_INTERVAL, Forest
 from treelr_export.model.link import Link
 
@@ -23,19 +24,32 @@ class NumberTerm:
     missing: tuple[float, float] = NO_INTERVAL
     bounds: tuple[float, float] = (-np.inf, np.inf)
 
+    def map(self, function: Callable[[Floats], Floats]) -> "NumberTerm":
+        """The term with `function` applied to each array of weights, whose last axis is the margins."""
+        return replace(self, weights=function(self.weights), if_missing=function(self.if_missing))
+
 
 @dataclass(frozen=True, eq=False)
-class LabelTerm:
+class CategoryTerm:
     """Adds the weights of the label that a column holds exactly. Labels of a text column are its codes."""
 
     column: int
-    labels: Floats  # (n_labels,), strictly increasing
+    categories: Floats  # (n_labels,), strictly increasing
     weights: Floats  # (n_labels, n_margins)
     if_unseen: Floats  # (n_margins,)
     if_missing: Floats  # (n_margins,)
 
+    def map(self, function: Callable[[Floats], Floats]) -> "CategoryTerm":
+        """The term with `function` applied to each array of weights, whose last axis is the margins."""
+        if_unseen, if_missing = function(self.if_unseen), function(self.if_missing)
+        return replace(self, weights=function(self.weights), if_unseen=if_unseen, if_missing=if_missing)
 
-Term: TypeAlias = NumberTerm | LabelTerm
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(with_current_names(state))
+
+
+LabelTerm = CategoryTerm  # its name in pickles of format version 1
+Term: TypeAlias = NumberTerm | CategoryTerm
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,24 +22,24 @@ class Tests:
     feature: Ints  # (n_tests,)
     missing_right: Bools  # (n_tests,)
     threshold: Array  # (n_thresholds,)
-    set_cuts: tuple[Array, ...]  # for each set test
+    set_thresholds: tuple[Array, ...]  # for each set test
 
     @property
     def n_tests(self) -> int:
         return len(self.feature)
 
     @property
-    def n_thresholds(self) -> int:
+    def n_threshold_tests(self) -> int:
         return len(self.threshold)
 
     def bands_of(self, feature: int, size: int) -> list[Ints]:
         """A feature's threshold tests in order, in runs of at most `size`."""
-        first, stop = np.searchsorted(self.feature[: self.n_thresholds], [feature, feature + 1]).tolist()
+        first, stop = np.searchsorted(self.feature[: self.n_threshold_tests], [feature, feature + 1]).tolist()
         return [np.arange(start, min(start + size, stop)) for start in range(first, stop, size)]
 
     def sets_of(self, feature: int) -> Ints:
-        ends = np.searchsorted(self.feature[self.n_thresholds :], [feature, feature + 1])
-        return np.arange(*ends) + self.n_thresholds
+        ends = np.searchsorted(self.feature[self.n_threshold_tests :], [feature, feature + 1])
+        return np.arange(*ends) + self.n_threshold_tests
 
     def set_table(self, feature: int) -> tuple[Array, Array]:
         """The sorted cuts of a feature's set tests, and which tests pass as bits of uint8, lowest bit first.
@@ -47,45 +47,46 @@ class Tests:
         The table has a row for each number of cuts exceeded, and a last one for missing values.
         """
         sets = self.sets_of(feature)
-        own = [self.set_cuts[test - self.n_thresholds] for test in sets]
-        cuts, place = np.unique(np.concatenate(own), return_inverse=True)
-        if len(cuts) * len(sets) > MAX_SET_CELLS:
+        own = [self.set_thresholds[test - self.n_threshold_tests] for test in sets]
+        thresholds, place = np.unique(np.concatenate(own), return_inverse=True)
+        if len(thresholds) * len(sets) > MAX_SET_CELLS:
             raise TreeLRError(
-                f"One column has {len(sets):,} different category sets over {len(cuts):,} boundaries, which is too "
-                "large a table for an ONNX file. Pool its rare labels, or give it to the head instead of the trees."
+                f"One column has {len(sets):,} different category sets over {len(thresholds):,} boundaries, which "
+                "is too large a table for an ONNX file. Pool its rare categories, or give it to the head instead of "
+                "the trees."
             )
         test = np.repeat(np.arange(len(sets)), [len(part) for part in own])
-        flips = np.zeros((len(cuts) + 2, -(-len(sets) // 8)), np.uint8)
+        flips = np.zeros((len(thresholds) + 2, -(-len(sets) // 8)), np.uint8)
         np.bitwise_xor.at(flips, (place + 1, test // 8), (1 << test % 8).astype(np.uint8))
         passed = np.bitwise_xor.accumulate(flips, axis=0)
         passed[-1] = np.packbits(self.missing_right[sets], bitorder="little")
-        return cuts, passed
+        return thresholds, passed
 
 
 def distinct_tests(forest: Forest, dtype: Dtype) -> Tests:
-    cuts = round_down(forest.cuts, dtype) + np.zeros(1, dtype)
+    thresholds = round_down(forest.thresholds, dtype) + np.zeros(1, dtype)
     of_node = np.full(forest.n_nodes, -1, np.int64)
 
-    nodes = np.flatnonzero(forest.n_cuts == 1)
-    keys = forest.missing_right[nodes], cuts[forest.cut_start[nodes]], forest.feature[nodes]
+    nodes = np.flatnonzero(forest.n_thresholds == 1)
+    keys = forest.missing_right[nodes], thresholds[forest.threshold_start[nodes]], forest.feature[nodes]
     order = np.lexsort(keys)
     is_new = np.ones(len(nodes), np.bool_)
     is_new[1:] = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
     of_node[nodes[order]] = np.cumsum(is_new) - 1
     examples = nodes[order[is_new]]
 
-    nodes = np.flatnonzero(forest.n_cuts > 1)
+    nodes = np.flatnonzero(forest.n_thresholds > 1)
     seen: dict[tuple[int, bool, bytes], int] = {}
-    set_examples, set_cuts = [], []
+    set_examples, set_thresholds = [], []
     for node in nodes[np.argsort(forest.feature[nodes], kind="stable")]:
-        own = cuts[forest.cut_start[node] : forest.cut_start[node + 1]]
+        own = thresholds[forest.threshold_start[node] : forest.threshold_start[node + 1]]
         key = forest.feature[node], forest.missing_right[node], own.tobytes()
         if key not in seen:
             seen[key] = len(examples) + len(seen)
             set_examples.append(node)
-            set_cuts.append(own)
+            set_thresholds.append(own)
         of_node[node] = seen[key]
 
     every = np.concatenate([examples, np.array(set_examples, np.int64)])
-    threshold = cuts[forest.cut_start[examples]]
-    return Tests(of_node, forest.feature[every], forest.missing_right[every], threshold, tuple(set_cuts))
+    threshold = thresholds[forest.threshold_start[examples]]
+    return Tests(of_node, forest.feature[every], forest.missing_right[every], threshold, tuple(set_thresholds))

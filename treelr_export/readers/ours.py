@@ -30,20 +30,20 @@ def as_ensemble(source: Source) -> Ensemble:
         return Rows(frame.iloc[:, numeric].to_numpy(np.float64), labels.to_numpy(object))
 
     def apply(X: Any) -> Ints:
-        leaves = source.judge(rows_of(X)).leaves
+        leaves = source.reference(rows_of(X)).leaves
         return np.zeros((X.shape[0], 0), np.int64) if leaves is None else leaves
 
     def predict(X: Any) -> Array:
-        return source.judge(rows_of(X)).scores
+        return source.reference(rows_of(X)).scores
 
     return Ensemble(
         scorer=source.scorer,
         native=native,
         apply=apply,
         predict=predict,
-        can_apply=lambda rows: source.judge(rows).routed,
-        can_predict=lambda rows: source.judge(rows).scored,
-        found="\n".join(source.found),
+        can_apply=lambda rows: source.reference(rows).routed,
+        can_predict=lambda rows: source.reference(rows).scored,
+        description="\n".join(source.description),
         libraries=source.libraries,
         missing=source.missing,
         named=source.named,

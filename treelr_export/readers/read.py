@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from treelr_export.errors import ParityError, TreeLRError
+from treelr_export._format import counted
+from treelr_export.errors import ParityError, TreeLRError, damaged
 from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Array
-from treelr_export.readers.assembly import ensemble_source
-from treelr_export.readers.ensembles.checks import damaged
 from treelr_export.readers.evidence import Sample
-from treelr_export.readers.kinds import contents, library_of, name_of, trees_in
-from treelr_export.readers.loose.layout import Layout, parse_layout
-from treelr_export.readers.loose.parts import Parts, find_parts
-from treelr_export.readers.proof import agrees_with_judge, expect_failure, first_difference
+from treelr_export.readers.layout.parts import Parts, find_parts
+from treelr_export.readers.layout.select import agrees_with_judge, expect_failure, first_difference
+from treelr_export.readers.layout.spec import Layout, parse_layout
+from treelr_export.readers.pipeline.assembly import ensemble_source
+from treelr_export.readers.pipeline.introspect import contents, library_of, name_of, trees_in
+from treelr_export.readers.pipeline.trace import MissingUnrecorded, Stated
 from treelr_export.readers.readings import Candidate, candidates
 from treelr_export.readers.source import Source
-from treelr_export.readers.trace import MissingUnrecorded, Stated, counted
 
 __all__ = ["ensemble_source", "read_model"]
 
@@ -81,8 +81,8 @@ def _proved_by_scores(parts: Parts, layout: Layout | None, given: Stated, expect
             source = chosen.assembly.source
             with suppress(TreeLRError):  # the scores suffice where the user's code cannot run on made rows
                 source = source if owner is None else _proved_by_owner([chosen], owner, sample)
-            judged_by = f"{source.judged_by}, and {counted(len(expect), 'score')} from your code (--expect)"
-            return _described(chosen, replace(source, judged_by=judged_by))
+            checked_against = f"{source.checked_against}, and {counted(len(expect), 'score')} from your code (--expect)"
+            return _described(chosen, replace(source, checked_against=checked_against))
     _, worst, nearest = min(failures, key=lambda failure: failure[0])
     tried = list(dict.fromkeys(candidate.layout for _, _, candidate in failures if candidate.layout))
     if len(tried) < 2:
@@ -144,7 +144,11 @@ def _only(fitting: Sequence[Candidate], proof: str) -> Candidate:
 
 def _described(candidate: Candidate, source: Source) -> Source:
     line = f"Layout: {candidate.layout}"
-    return source if candidate.layout is None or line in source.found else replace(source, found=(*source.found, line))
+    return (
+        source
+        if candidate.layout is None or line in source.description
+        else replace(source, description=(*source.description, line))
+    )
 
 
 def _unproved(found: Sequence[Candidate]) -> TreeLRError:

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from treelr_export._format import counted
 from treelr_export.errors import TreeLRError
-from treelr_export.readers.assembly import Assembly, assemble_whole
-from treelr_export.readers.kinds import end_of, is_linear, name_of
-from treelr_export.readers.loose.candidates import candidate_layouts
-from treelr_export.readers.loose.dummies import assemble_dummies, leaf_dummies
-from treelr_export.readers.loose.layout import Layout, Piece, spell
-from treelr_export.readers.loose.parts import Parts
-from treelr_export.readers.loose.stack import Stack, assemble_layout, sort_out
-from treelr_export.readers.trace import Doubt, Misfit, Stated, counted, require_fitted
+from treelr_export.readers.layout.candidates import candidate_layouts
+from treelr_export.readers.layout.dummies import assemble_dummies, leaf_dummies
+from treelr_export.readers.layout.parts import Parts
+from treelr_export.readers.layout.spec import Layout, Piece, spell
+from treelr_export.readers.layout.stack import Stack, assemble_layout, sort_out
+from treelr_export.readers.pipeline.assembly import Assembly, assemble_whole
+from treelr_export.readers.pipeline.introspect import end_of, is_linear, name_of
+from treelr_export.readers.pipeline.trace import Doubt, Misfit, Stated, require_fitted
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from treelr_export.model.scorer import Scorer
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
+class ReferenceOutput:
     """What the user's objects, run by their own library, say of some rows. Nothing in it comes from our reading."""
 
     scores: Array  # (n_rows, n_classes) probabilities or (n_rows, n_targets), in the float type the library returned
@@ -22,9 +22,9 @@ class Verdict:
 @dataclass(frozen=True, eq=False)
 class Source:
     scorer: Scorer  # folded and not yet pruned
-    judge: Callable[[Rows], Verdict]
-    found: tuple[str, ...]  # a line for each part, such as "XGBClassifier: 100 trees, depth 6"
-    judged_by: str  # what parity is checked against, in words
+    reference: Callable[[Rows], ReferenceOutput]
+    description: tuple[str, ...]  # a line for each part, such as "XGBClassifier: 100 trees, depth 6"
+    checked_against: str  # what parity is checked against, in words
     libraries: Mapping[str, str] = field(default_factory=dict)  # distribution name to version
     missing: str = "NaN"  # what counts as missing, in words
     named: bool = True  # False where the model recorded no column names, and they are x0, x1, ...
@@ -38,10 +38,10 @@ class Ensemble:
     scorer: Scorer  # with the ensemble's own leaf values and link
     native: Callable[[Rows], Any]  # rows as the library's input, with the names and categories that it was fitted on
     apply: Callable[[Any], Ints]  # the library's leaf ids, (n_rows, n_trees), in the order of its flattened `apply`
-    predict: Callable[[Any], Array]  # the library's own scores, shaped as `Verdict.scores`
+    predict: Callable[[Any], Array]  # the library's own scores, shaped as `ReferenceOutput.scores`
     can_apply: Callable[[Rows], Bools]  # False for rows on which `apply` would raise
     can_predict: Callable[[Rows], Bools]
-    found: str
+    description: str
     libraries: Mapping[str, str]
     missing: str = "NaN"
     named: bool = True

@@ -7,10 +7,10 @@ import pandas as pd
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from treelr_export.files.names import listed
-from treelr_export.inputs import is_sparse
+from treelr_export.data.column_names import listed
+from treelr_export.data.frames import is_sparse
 from treelr_export.model.arrays import Floats
-from treelr_export.training.frames import as_frame
+from treelr_export.training.features import as_frame
 from treelr_export.training.problem import TrainingError
 
 MAX_SPARSE_CELLS = 500_000_000

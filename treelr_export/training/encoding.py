@@ -28,7 +28,7 @@ class Features:
 
 
 def is_id(problem: Problem, column: int) -> bool:
-    return len(problem.columns[column].labels or ()) > FEW_LABELS
+    return len(problem.columns[column].categories or ()) > FEW_LABELS
 
 
 def learn_features(problem: Problem, *, ids: bool = True, fill: bool = False) -> Features:
@@ -36,7 +36,7 @@ def learn_features(problem: Problem, *, ids: bool = True, fill: bool = False) ->
     used = [column for column in problem.features if ids or not is_id(problem, column)] or problem.features
     encodings, values = [], []
     for column in used:
-        cells, labels = problem.cells(column), problem.columns[column].labels
+        cells, labels = problem.cells(column), problem.columns[column].categories
         if labels is None:
             present = cells[~np.isnan(cells)]
             median = float(np.float32(np.median(present))) if fill and len(present) else 0.0
@@ -60,7 +60,7 @@ def with_sorted_labels(problem: Problem, basis: Problem) -> Problem:
     """Order each column's labels by their mean over `basis`, the trees' rows. Recodes the matrix in place."""
     columns = list(problem.columns)
     for place, column in enumerate(columns):
-        if labels := column.labels:
+        if labels := column.categories:
             means = _label_means(tree_slots(basis.cells(place), len(labels)), len(labels) + 1, basis.target)[0]
             order, cells = np.argsort(means[0, :-1], kind="stable"), problem.matrix[:, place]
             cells[cells >= 0] = np.argsort(order)[cells[cells >= 0].astype(np.int64)]

@@ -11,19 +11,19 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
-from treelr_export.inputs import to_rows
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.readers.source import Source
 from treelr_export.training.arguments import checked_frame, checked_weights, column_place
+from treelr_export.training.convert import to_source
+from treelr_export.training.features import as_frame, time_order
 from treelr_export.training.fitted import FORMAT_VERSION, Fitted
 from treelr_export.training.fitting import MAX_CLASSES, Examples, Settings, fit
-from treelr_export.training.frames import as_frame, time_order
 from treelr_export.training.plan import Progress
 from treelr_export.training.problem import Task, TrainingError
 from treelr_export.training.search import HeadKind
-from treelr_export.training.source import to_source
 
 
 class _TreeLR(BaseEstimator):  # type: ignore[misc]
@@ -93,10 +93,10 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         return vars(self) | {"format_version": FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("format_version", None)) != FORMAT_VERSION:
+        if (version := state.pop("format_version", None)) not in range(1, FORMAT_VERSION + 1):
             raise TreeLRError(
-                f"This {type(self).__name__} was saved in format {version!r}, but this treelr-export reads format "
-                f"{FORMAT_VERSION}. Upgrade treelr-export, or train the model again."
+                f"This {type(self).__name__} was saved in format {version!r}, but this treelr-export reads formats "
+                f"1 to {FORMAT_VERSION}. Upgrade treelr-export, or train the model again."
             )
         self.__dict__.update(state)
 
@@ -251,7 +251,7 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Floats:
         rows = self.to_rows(X)
-        return self.model_.scores(rows) if self.online_ is None else self.to_source().judge(rows).scores
+        return self.model_.scores(rows) if self.online_ is None else self.to_source().reference(rows).scores
 
     def predict(self, X: Any) -> Array:
         best = self.predict_proba(X).argmax(axis=1)

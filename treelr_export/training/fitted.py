@@ -14,7 +14,7 @@ from treelr_export.model.scorer import Term
 from treelr_export.readers.source import Ensemble, Source
 from treelr_export.training.problem import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LINKS: dict[Task, Link] = {"binary": LOGISTIC, "multiclass": SOFTMAX, "regression": IDENTITY}
 BLOCK_ROWS = 8192
 _LARGEST = float(np.finfo(np.float32).max)

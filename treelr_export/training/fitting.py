@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from treelr_export.inputs import to_rows
+from treelr_export.data.frames import to_rows
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.training.encoding import with_sorted_labels
+from treelr_export.training.features import learn_columns
 from treelr_export.training.fitted import Fitted
-from treelr_export.training.frames import learn_columns
 from treelr_export.training.metrics import entropy
 from treelr_export.training.plan import Progress, carry_out, stages
 from treelr_export.training.problem import Problem, Target, Task, TrainingError

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.optimize import Bounds, minimize
 
 from treelr_export.model.arrays import Array, Floats, offsets
-from treelr_export.model.scorer import LabelTerm, NumberTerm, Term
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Term
 from treelr_export.training.fitted import slots
 from treelr_export.training.problem import Problem, Target
 
@@ -98,7 +98,7 @@ class Layout:
         terms += [NumberTerm(column, 0 * weight, weight, bounds=(0.0, 0.0)) for column, weight in if_missing.items()]
         for (column, n_labels), block in zip(self.text, on_text, strict=True):
             codes = np.arange(n_labels, dtype=np.float64)
-            terms.append(LabelTerm(column, codes, block[:-2], if_missing=block[-2], if_unseen=block[-1]))
+            terms.append(CategoryTerm(column, codes, block[:-2], if_missing=block[-2], if_unseen=block[-1]))
         return terms, bias, on_leaves
 
 
@@ -114,7 +114,7 @@ def learn_layout(problem: Problem, *, numbers: bool, text: Sequence[int]) -> Lay
             knots = np.quantile(sample, np.linspace(0.005, 0.995, N_PIECES + 1), method="nearest").astype(np.float32)
             for low, high in pairwise(np.unique(knots).tolist()):
                 ramps.append(Ramp(column, low, high, float(Ramp(column, low, high, 0.0).of(sample).mean())))
-    return Layout(tuple(ramps), tuple(gaps), tuple((c, len(problem.columns[c].labels or ())) for c in text))
+    return Layout(tuple(ramps), tuple(gaps), tuple((c, len(problem.columns[c].categories or ())) for c in text))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from treelr_export.model.arrays import Array, Floats, Ints, offsets
-from treelr_export.model.scorer import LabelTerm, NumberTerm, Term
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Term
 from treelr_export.training.boosting import Shape
 from treelr_export.training.fitted import BLOCK_ROWS, Encoding, Fitted, Member
 from treelr_export.training.linear import Design, Layout, Solution, learn_layout, solve
@@ -169,11 +169,11 @@ def _with_leaves(members: Sequence[Member], weights: Floats) -> list[Member]:
 
 def _merged(terms: Sequence[Term]) -> list[Term]:
     """One look-up for each text column."""
-    labels: dict[int, LabelTerm] = {}
+    labels: dict[int, CategoryTerm] = {}
     for term in terms:
-        if isinstance(term, LabelTerm):
+        if isinstance(term, CategoryTerm):
             if other := labels.get(term.column):
                 unseen, missing = term.if_unseen + other.if_unseen, term.if_missing + other.if_missing
-                term = LabelTerm(term.column, term.labels, term.weights + other.weights, unseen, missing)
+                term = CategoryTerm(term.column, term.categories, term.weights + other.weights, unseen, missing)
             labels[term.column] = term
-    return [*(term for term in terms if not isinstance(term, LabelTerm)), *labels.values()]
+    return [*(term for term in terms if not isinstance(term, CategoryTerm)), *labels.values()]

@@ -224,11 +224,11 @@ class Search:
             return fixed or 1.0, *attempt(fixed or 1.0, [None] * len(fits))
         n_cells = (fits[0].design.dense.size + fits[0].design.ones.nnz) * self.valid.n_margins
         n_folds = 1 if n_cells > _ONE_FOLD_CELLS else len(fits)
-        judge = self.valid[np.arange(self.starts[n_folds])]
+        reference = self.valid[np.arange(self.starts[n_folds])]
         best_loss, best_penalty, solutions = math.inf, strongest, list[Solution]()
         for penalty in strongest / 3.0 ** np.arange(11):
             found, margins = attempt(penalty, solutions or [None] * n_folds)
-            if (loss := judge.loss(margins)) > best_loss * (1 - 2e-5):
+            if (loss := reference.loss(margins)) > best_loss * (1 - 2e-5):
                 break
             best_loss, best_penalty, solutions, best_margins = loss, float(penalty), found, margins
         if n_folds == len(fits):

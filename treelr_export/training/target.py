@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from treelr_export.files.names import listed
+from treelr_export.data.column_names import listed
 from treelr_export.model.arrays import Array, Ints
 from treelr_export.training.problem import Task, TrainingError
 

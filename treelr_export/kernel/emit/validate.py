@@ -69,7 +69,7 @@ def _check_bands(b: Builder, tables: Tables, require: Require) -> None:
             "bands",
             band["column"] < tables["n_columns"],
             (band["first_cut"] + n_stored) * tables["item_size"] <= tables["n_cuts"] * 4,
-            band["n_tests"] <= fmt.BAND_CUTS,
+            band["n_tests"] <= fmt.BAND_THRESHOLDS,
             band["first_mask"] + band["n_tests"] <= tables["n_missing_left"],
             band["first_set"] + band["n_sets"] <= tables["n_sets"],
             n_sets.value <= tables["n_sets"],

@@ -58,14 +58,14 @@ def emit_keys(module: Any, isa: Isa, item: int) -> Stage:
 
 
 def _n_exceeded(b: Stage, lookup: Record, value: Value) -> Value:
-    cuts = b.tables.record("lookup_cuts", lookup["first_cut"]).start
+    thresholds = b.tables.record("lookup_cuts", lookup["first_cut"]).start
     low, count = b.variable(0), b.variable(lookup["n_cuts"])
     with b.repeat() as leave_if:
         leave_if(count.value <= 1)
         half = count.value // 2
-        low.value += half & 0 - (value > cuts.get("f8", low.value + half - 1)).to(I64)
+        low.value += half & 0 - (value > thresholds.get("f8", low.value + half - 1)).to(I64)
         count.value -= half
-    return low.value + (value > cuts.get("f8", low.value)).to(I64)
+    return low.value + (value > thresholds.get("f8", low.value)).to(I64)
 
 
 def emit_walk(module: Any, isa: Isa) -> Stage:

@@ -37,12 +37,12 @@ class RowPacker:
     def lanes(self) -> tuple[dict[str, Array], int]:
         """The sections and the number of bytes in a row; none, unless every slot and place in the row fits a byte."""
         tests, forest = self.tests, self.forest
-        if tests.set_cuts or self.n_leaves.max() > 256:
+        if tests.set_thresholds or self.n_leaves.max() > 256:
             return {}, 0
         byte, cut = np.zeros((2, tests.n_tests), np.int64)
-        bands, cuts, n_cuts, n_bytes = [np.zeros(0, fmt.LANE_BAND)], [np.zeros(0, self.dtype)], 0, 1
+        bands, thresholds, n_thresholds, n_bytes = [np.zeros(0, fmt.LANE_BAND)], [np.zeros(0, self.dtype)], 0, 1
         for index, feature in enumerate(forest.features):
-            for own in tests.bands_of(index, fmt.BAND_CUTS):
+            for own in tests.bands_of(index, fmt.BAND_THRESHOLDS):
                 right = tests.missing_right[own]
                 byte[own], cut[own] = n_bytes + (right & ~right.all()), np.arange(len(own))
                 places = {
@@ -51,12 +51,12 @@ class RowPacker:
                 }
                 bands.append(
                     fmt.reading(
-                        fmt.LANE_BAND, feature, self.dtype, first_cut=n_cuts, last=len(own) // 16 * 16, **places
+                        fmt.LANE_BAND, feature, self.dtype, first_cut=n_thresholds, last=len(own) // 16 * 16, **places
                     )
                 )
                 padded = np.concatenate([tests.threshold[own], np.full(256 - len(own), np.inf, self.dtype)])
-                cuts += [padded[15::16], padded[: len(own) // 16 * 16 + 16]]
-                n_cuts, n_bytes = n_cuts + 16 + len(cuts[-1]), int(byte[own].max()) + 1
+                thresholds += [padded[15::16], padded[: len(own) // 16 * 16 + 16]]
+                n_thresholds, n_bytes = n_thresholds + 16 + len(thresholds[-1]), int(byte[own].max()) + 1
                 if n_bytes > 256:
                     return {}, 0
 
@@ -67,7 +67,7 @@ class RowPacker:
         at = offsets(counts)[self.place[self.tree] // fmt.LANES] + self.step, self.place[self.tree] % fmt.LANES
         steps["byte"][at], steps["cut"][at] = byte[test], cut[test]
         steps["slot"][at] = self.slot[forest.first_leaf[self.splits]]
-        sections = {"lane_bands": np.concatenate(bands), "lane_cuts": np.concatenate(cuts).view(np.uint32)}
+        sections = {"lane_bands": np.concatenate(bands), "lane_cuts": np.concatenate(thresholds).view(np.uint32)}
         return sections | {
             "lane_counts": counts,
             "lane_steps": steps,
@@ -76,8 +76,8 @@ class RowPacker:
 
     def walk(self, n_columns: int) -> tuple[dict[str, Array], int]:
         """The sections, and how many of the columns are copied whole rather than picked."""
-        tests, forest, n_thresholds = self.tests, self.forest, self.tests.n_thresholds
-        used = np.unique(tests.feature[:n_thresholds]).tolist()
+        tests, forest, n_threshold_tests = self.tests, self.forest, self.tests.n_threshold_tests
+        used = np.unique(tests.feature[:n_threshold_tests]).tolist()
         n_copied = n_columns if 8 * len(used) >= n_columns else 0
         picked = [index for index in used if not n_copied or forest.features[index].missing != NO_INTERVAL]
         value = np.array([feature.column for feature in forest.features], np.int64)
@@ -86,25 +86,32 @@ class RowPacker:
         key_bytes = fmt.key_bytes(n_copied + len(picked))
 
         byte, shift = np.zeros((2, tests.n_tests), np.int64)
-        byte[:n_thresholds] = (8 * value[tests.feature] + key_bytes * tests.missing_right)[:n_thresholds]
-        lookups, cuts, rows, n_cuts, n_words, end = [], [np.zeros(0)], [np.zeros(0, np.uint8)], 0, 0, 2 * key_bytes
-        for index in np.unique(tests.feature[n_thresholds:]).tolist():
+        byte[:n_threshold_tests] = (8 * value[tests.feature] + key_bytes * tests.missing_right)[:n_threshold_tests]
+        lookups, thresholds, rows, n_thresholds, n_words, end = (
+            [],
+            [np.zeros(0)],
+            [np.zeros(0, np.uint8)],
+            0,
+            0,
+            2 * key_bytes,
+        )
+        for index in np.unique(tests.feature[n_threshold_tests:]).tolist():
             sets, (own, passed) = tests.sets_of(index), tests.set_table(index)
             width = -(-len(sets) // 64)
-            place = {"first_cut": n_cuts, "n_cuts": len(own), "first_word": n_words, "n_words": width}
+            place = {"first_cut": n_thresholds, "n_cuts": len(own), "first_word": n_words, "n_words": width}
             lookups.append(fmt.reading(fmt.LOOKUP, forest.features[index], self.dtype, **place))
-            cuts.append(own)
+            thresholds.append(own)
             rows.append(np.pad(passed, ((0, 0), (0, 8 * width - passed.shape[1]))).ravel())
             byte[sets], shift[sets] = end + np.arange(len(sets)) // 64 * 8, 63 - np.arange(len(sets)) % 64
-            n_cuts, n_words, end = n_cuts + len(own), n_words + width * len(passed), end + 8 * width
+            n_thresholds, n_words, end = n_thresholds + len(own), n_words + width * len(passed), end + 8 * width
 
         bits = tests.threshold.astype(np.float64).view(np.uint64)
         key = np.full(tests.n_tests, 2**63 - 1, np.uint64)
-        key[:n_thresholds] = np.where(tests.threshold < 0, ~bits, bits | np.uint64(2**63))
+        key[:n_threshold_tests] = np.where(tests.threshold < 0, ~bits, bits | np.uint64(2**63))
         sections = {
             "picks": np.concatenate([np.zeros(0, fmt.PICK), *picks]),
             "lookups": np.concatenate([np.zeros(0, fmt.LOOKUP), *lookups]),
-            "lookup_cuts": np.concatenate(cuts),
+            "lookup_cuts": np.concatenate(thresholds),
             "lookup_words": np.concatenate(rows).view("<u8"),
         }
         return sections | {"nodes": self._nodes(key, byte << 6 | shift)}, n_copied

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from treelr_export.errors import TreeLRError
-from treelr_export.readers.ensembles.checks import damaged
+from treelr_export.errors import TreeLRError, damaged
 from treelr_export.readers.source import Ensemble
 
 _KINDS = ("Classifier", "Regressor")
@@ -58,7 +57,7 @@ def missing_is_unrecorded(obj: Any) -> bool:
     """Whether these trees look fitted on sparse rows or with `missing=`, while the object does not say which."""
     if _reader(obj) != "xgboost":
         return False
-    from treelr_export.readers.ensembles.xgboost_signs import shows_signs
+    from treelr_export.readers.ensembles.xgboost_missing import shows_signs
 
     with _reading(type(obj).__name__):
         return shows_signs(obj)

@@ -13,10 +13,10 @@ from treelr_export.model.arrays import Array, Bools, Floats, Ints
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Branches, Link
 from treelr_export.model.scorer import Scorer
+from treelr_export.readers.ensembles.categories import Inputs, column_names, every_row
 from treelr_export.readers.ensembles.checks import check_columns, describe, require, unfitted
-from treelr_export.readers.ensembles.cuts import float32_at_most, to_float32
-from treelr_export.readers.ensembles.inputs import Inputs, column_names, every_row
 from treelr_export.readers.ensembles.outputs import MULTI_LABEL, by_row, class_labels, leaves_by_row, scaled
+from treelr_export.readers.ensembles.thresholds import float32_at_most, to_float32
 from treelr_export.readers.source import Ensemble
 
 # Each loss to its link and CatBoost's name for that prediction. Any other predicts the raw sum.
@@ -74,7 +74,7 @@ def read(model: Any) -> Ensemble:
         predict=predict,
         can_apply=every_row,
         can_predict=every_row,
-        found=describe(model, forest),
+        description=describe(model, forest),
         libraries={"catboost": catboost.__version__},
         named=inputs.named,
         needs_head=needs_head,

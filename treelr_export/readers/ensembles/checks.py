@@ -2,14 +2,10 @@
 
 from types import ModuleType
 
-from treelr_export.errors import TreeLRError
+from treelr_export.errors import TreeLRError, damaged
 from treelr_export.model.forest import Forest
 
 MAX_COLUMNS = 5_000_000
-
-
-def damaged(what: str) -> TreeLRError:
-    return TreeLRError(f"The model is damaged: {what}. Save it again from the program that trained it.")
 
 
 def require(sound: object, otherwise: str) -> None:

@@ -11,11 +11,11 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
+from treelr_export.readers.ensembles.categories import Categories, Inputs, every_row
 from treelr_export.readers.ensembles.checks import describe, require, unfitted
-from treelr_export.readers.ensembles.cuts import SetSplit, bitset_members, just_below, run_edges, with_sets
-from treelr_export.readers.ensembles.inputs import Categories, Inputs, every_row
 from treelr_export.readers.ensembles.lightgbm_columns import read_inputs
 from treelr_export.readers.ensembles.outputs import both_classes, by_row, class_labels, leaves_by_row, scaled
+from treelr_export.readers.ensembles.thresholds import SetSplit, bitset_members, just_below, run_edges, with_sets
 from treelr_export.readers.source import Ensemble
 
 ZERO = float(np.float32(1e-35))  # LightGBM reads anything this small as 0
@@ -68,7 +68,7 @@ def read(model: Any) -> Ensemble:
         predict=predict,
         can_apply=every_row,
         can_predict=every_row,
-        found=describe(model, forest),
+        description=describe(model, forest),
         libraries={"lightgbm": lightgbm.__version__},
         missing="NaN and 0" if any(feature.missing != NO_INTERVAL for feature in forest.features) else "NaN",
         named=inputs.named,
@@ -106,10 +106,10 @@ def _tree(block: Mapping[str, str], inputs: Inputs, output: int, weight: float) 
     on_set, default_right, missing_type = (kind & 1) != 0, (kind & 2) == 0, (kind >> 2) & 3
     zero_is_missing = (missing_type == _ZERO_IS_MISSING) & ~on_set
     missing_right = np.where(zero_is_missing | (missing_type == _NAN_IS_MISSING), default_right, threshold < 0)
-    labelled = np.isin(column, list(inputs.categories)) if inputs.categories else np.zeros(n_splits, np.bool_)
+    titled = np.isin(column, list(inputs.categories)) if inputs.categories else np.zeros(n_splits, np.bool_)
     bitsets = _bitsets(block) if on_set.any() else {}
     splits = {}
-    for node in np.flatnonzero(on_set | labelled).tolist():
+    for node in np.flatnonzero(on_set | titled).tolist():
         labels = inputs.categories.get(column[node])
         if on_set[node]:
             require(threshold[node] in bitsets, "a categorical split has no set")
@@ -125,7 +125,7 @@ def _tree(block: Mapping[str, str], inputs: Inputs, output: int, weight: float) 
     tree = Tree(
         left=for_nodes(np.where(left < 0, n_splits + ~left, left), -1),
         right=for_nodes(np.where(right < 0, n_splits + ~right, right), -1),
-        feature=for_nodes(column + n_columns * (zero_is_missing & ~labelled), 0),
+        feature=for_nodes(column + n_columns * (zero_is_missing & ~titled), 0),
         threshold=for_nodes(_clear_of_zero(threshold), 0),
         missing_right=for_nodes(missing_right, 0),
         leaf_id=np.arange(-n_splits, len(values)),

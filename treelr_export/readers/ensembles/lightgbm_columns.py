@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treelr_export.errors import TreeLRError
+from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
 from treelr_export.readers.ensembles.checks import check_columns, require
-from treelr_export.readers.ensembles.inputs import Categories, Inputs, column_names
 
 
 def read_inputs(header: Mapping[str, str], trailer: str, label_lists: Sequence[Sequence[Any]]) -> Inputs:

@@ -14,10 +14,10 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Link
 from treelr_export.model.scorer import Scorer
+from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
 from treelr_export.readers.ensembles.checks import check_columns, describe, require, unfitted
-from treelr_export.readers.ensembles.cuts import bitset_members, with_sets
-from treelr_export.readers.ensembles.inputs import Categories, Inputs, column_names
 from treelr_export.readers.ensembles.outputs import by_row, class_labels
+from treelr_export.readers.ensembles.thresholds import bitset_members, with_sets
 from treelr_export.readers.source import Ensemble
 
 _LINKS: dict[str, Link] = {
@@ -82,7 +82,7 @@ def read(model: Any) -> Ensemble:
         predict=predict,
         can_apply=accepted,
         can_predict=accepted,
-        found=describe(model, forest),
+        description=describe(model, forest),
         libraries={"scikit-learn": sklearn.__version__},
         named=inputs.named,
         needs_head=needs_head,

@@ -18,10 +18,10 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Link
 from treelr_export.model.scorer import Scorer
+from treelr_export.readers.ensembles.categories import Inputs, column_names, fits_float32
 from treelr_export.readers.ensembles.checks import check_columns, describe, require, unfitted
-from treelr_export.readers.ensembles.cuts import float32_at_most
-from treelr_export.readers.ensembles.inputs import Inputs, column_names, fits_float32
 from treelr_export.readers.ensembles.outputs import MULTI_LABEL, by_row, class_labels, leaves_by_row, scaled
+from treelr_export.readers.ensembles.thresholds import float32_at_most
 from treelr_export.readers.source import Ensemble
 
 _TREES = (DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor)
@@ -74,7 +74,7 @@ def read(model: Any) -> Ensemble:
         predict=predict,
         can_apply=_accepted_by(apply, inputs),
         can_predict=_accepted_by(predict, inputs),
-        found=describe(model, forest),
+        description=describe(model, forest),
         libraries={"scikit-learn": sklearn.__version__},
         named=inputs.named,
         needs_head=vote.needs_head,

@@ -15,8 +15,10 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
+from treelr_export.readers.ensembles.categories import Inputs, fits_float32
 from treelr_export.readers.ensembles.checks import describe, release, require
-from treelr_export.readers.ensembles.cuts import (
+from treelr_export.readers.ensembles.outputs import MULTI_LABEL, both_classes, by_row, class_labels, leaves_by_row
+from treelr_export.readers.ensembles.thresholds import (
     SetSplit,
     float32_at_most,
     float32_below,
@@ -24,8 +26,6 @@ from treelr_export.readers.ensembles.cuts import (
     to_float32,
     with_sets,
 )
-from treelr_export.readers.ensembles.inputs import Inputs, fits_float32
-from treelr_export.readers.ensembles.outputs import MULTI_LABEL, both_classes, by_row, class_labels, leaves_by_row
 from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
 from treelr_export.readers.source import Ensemble
 
@@ -83,7 +83,7 @@ def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
         predict=predict,
         can_apply=can_apply,
         can_predict=can_apply if is_booster else inputs.has_no_unseen,
-        found=describe(model, forest, *notes),
+        description=describe(model, forest, *notes),
         libraries={"xgboost": xgboost.__version__},
         missing="NaN" if np.isnan(missing) else "NaN and 0, as in sparse rows" if sparse else f"NaN and {missing:.9g}",
         named=inputs.named,
@@ -152,8 +152,8 @@ def _set_splits(arrays: dict[str, Array], inputs: Inputs, missing: float) -> dic
     require(not np.isnan(arrays["split_conditions"][is_split & ~on_set]).any(), "a threshold is not a number")
     if not on_set.any() and not inputs.categories:
         return {}
-    labelled = np.isin(arrays["split_indices"], list(inputs.categories))
-    require(not np.any(is_split & labelled & ~on_set), "a categorical column has a numeric split")
+    titled = np.isin(arrays["split_indices"], list(inputs.categories))
+    require(not np.any(is_split & titled & ~on_set), "a categorical column has a numeric split")
     splits = {}
     places = (arrays[f"categories_{name}"].tolist() for name in ("nodes", "segments", "sizes"))
     for node, start, size in zip(*places, strict=True):
@@ -162,8 +162,8 @@ def _set_splits(arrays: dict[str, Array], inputs: Inputs, missing: float) -> dic
             continue
         members, missing_right = arrays["categories"][start : start + size], not arrays["default_left"][node]
         if (labels := inputs.categories.get(arrays["split_indices"][node])) is None:
-            cuts = float32_below(run_edges(members[(members >= 0) & (members < _CODE_LIMIT)]))
-            splits[node] = SetSplit(cuts, False, missing_right)
+            thresholds = float32_below(run_edges(members[(members >= 0) & (members < _CODE_LIMIT)]))
+            splits[node] = SetSplit(thresholds, False, missing_right)
         else:  # `missing=` is compared with the code, not the label
             codes = np.arange(len(labels))
             splits[node] = labels.split(

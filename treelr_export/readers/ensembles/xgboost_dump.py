@@ -11,9 +11,9 @@ import xgboost
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.forest import check_size
+from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
 from treelr_export.readers.ensembles.checks import check_columns, require, unfitted
-from treelr_export.readers.ensembles.cuts import to_float32
-from treelr_export.readers.ensembles.inputs import Categories, Inputs, column_names
+from treelr_export.readers.ensembles.thresholds import to_float32
 
 _INTEGERS = (
     *("left_children", "right_children", "split_indices", "split_type", "default_left"),

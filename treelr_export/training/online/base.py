@@ -13,7 +13,7 @@ from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import UNSEEN, Rows, positions
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine
-from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer, Term
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
 from treelr_export.training.online.learners import BOPR
 from treelr_export.training.online.loop import leaf_sums
 
@@ -30,7 +30,7 @@ def unscaled(scorer: Scorer) -> Scorer:
 
     def scaled(term: Term) -> Term:
         term = replace(term, weights=term.weights * scale, if_missing=term.if_missing * scale)
-        return replace(term, if_unseen=term.if_unseen * scale) if isinstance(term, LabelTerm) else term
+        return replace(term, if_unseen=term.if_unseen * scale) if isinstance(term, CategoryTerm) else term
 
     forest = replace(scorer.forest, values=scorer.forest.values * scale)
     terms, bias = tuple(map(scaled, scorer.terms)), scorer.bias * scale + step.bias
@@ -95,7 +95,7 @@ class Reading:
     """Some rows as one model reads them. It gives what `encode` and `evaluate.margins` would, sooner."""
 
     def __init__(self, scorer: Scorer, rows: Rows, ids: Mapping[int, Distinct]) -> None:
-        """`ids` holds at least every text column, and every column that has a `LabelTerm`."""
+        """`ids` holds at least every text column, and every column that has a `CategoryTerm`."""
         self._scorer, self._numbers = scorer, rows.numbers
         self._numeric, self._text = positions(scorer.columns)
         codes = {}

@@ -10,11 +10,11 @@ from treelr_export.model.arrays import Array, Floats, Ints, offsets
 from treelr_export.model.columns import UNSEEN, Column, Rows, encode
 from treelr_export.model.forest import Forest
 from treelr_export.model.link import PROBIT, Affine, Branches, Interpolate, Link
-from treelr_export.model.scorer import LabelTerm, NumberTerm, Scorer, Term
-from treelr_export.readers.source import Source, Verdict
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
+from treelr_export.readers.source import ReferenceOutput, Source
 from treelr_export.training.online.base import column_values
-from treelr_export.training.online.blend import blended, probabilities
 from treelr_export.training.online.learners import BOPR
+from treelr_export.training.online.rate_selection import blended, probabilities
 from treelr_export.training.online.state import INTERCEPT, LearnerState, Vocabulary
 
 # BOPR starts from the base model, so the base's logit is carried to the probit scale, along straight lines.
@@ -71,13 +71,13 @@ class Correction:
         terms: list[Term] = []
         for ids in self._ids:
             column = columns[ids.column]
-            if column.labels is not None:
+            if column.categories is not None:
                 new = (str(label) for label in ids.labels if label not in column.codes)
-                columns[ids.column] = replace(column, labels=(*column.labels, *new))
+                columns[ids.column] = replace(column, categories=(*column.categories, *new))
             terms.append(self._label_term(ids, columns[ids.column]))
         merged = {ids.column for ids in self._ids}
-        terms += [self._widened(t) for t in base.terms if not (isinstance(t, LabelTerm) and t.column in merged)]
-        grown = {i: len(old.labels or ()) for i, old in enumerate(base.columns) if old != columns[i]}
+        terms += [self._widened(t) for t in base.terms if not (isinstance(t, CategoryTerm) and t.column in merged)]
+        grown = {i: len(old.categories or ()) for i, old in enumerate(base.columns) if old != columns[i]}
         forest = _routing_as_unseen(base.forest, grown)
         return replace(
             base,
@@ -88,28 +88,28 @@ class Correction:
             link=_BOPR_LINK if self._probit else base.link,
         )
 
-    def judge(self, source: Source, rows: Rows) -> Verdict:
+    def reference(self, source: Source, rows: Rows) -> ReferenceOutput:
         """The base library's own scores, moved by the corrections of the leaves that it says each row reaches."""
-        verdict, forest = source.judge(rows), self._base.forest
-        scored = verdict.scored if verdict.leaves is None else verdict.scored & verdict.routed
+        output, forest = source.reference(rows), self._base.forest
+        scored = output.scored if output.leaves is None else output.scored & output.routed
         if not scored.any():
-            return replace(verdict, scored=scored)
-        if verdict.leaves is None:
+            return replace(output, scored=scored)
+        if output.leaves is None:
             reached = evaluate.leaves(forest, encode(self._base.columns, rows))
         else:
-            reached = _leaves_of_ids(forest, verdict.leaves)
+            reached = _leaves_of_ids(forest, output.leaves)
         change = np.tile(self._bias, (len(rows), 1))
         for leaf, first in zip(reached.T, forest.first_output, strict=True):
             change[:, first : first + self._leaves.shape[1]] += self._leaves[leaf]
         for ids in self._ids:
             change += ids.of(column_values(self._base, rows, ids.column))
-        margins = self._base_margins(verdict.scores, rows, reached)
+        margins = self._base_margins(output.scores, rows, reached)
         if self._probit:
             margins = (on_probit_scale(margins) + change[:, :1]) / np.sqrt(change[:, 1:])
         else:
             margins = margins + change
-        scores = probabilities(margins, probit=self._probit).astype(verdict.scores.dtype)
-        return replace(verdict, scores=scores, scored=scored)
+        scores = probabilities(margins, probit=self._probit).astype(output.scores.dtype)
+        return replace(output, scores=scores, scored=scored)
 
     def _base_margins(self, scores: Array, rows: Rows, reached: Ints) -> Floats:
         """The margins behind the library's probabilities."""
@@ -127,18 +127,18 @@ class Correction:
     def _joined(self, own: Floats, learned: Floats) -> Floats:
         return np.concatenate([own, learned], axis=-1) if self._probit else own + learned
 
-    def _label_term(self, ids: _Labels, column: Column) -> LabelTerm:
+    def _label_term(self, ids: _Labels, column: Column) -> CategoryTerm:
         """One term for the base's weights of this column and the learned ones."""
-        own = [term for term in self._base.terms if isinstance(term, LabelTerm) and term.column == ids.column]
+        own = [term for term in self._base.terms if isinstance(term, CategoryTerm) and term.column == ids.column]
         codes = np.array([column.codes[str(label)] for label in ids.labels] if column.is_text else ids.labels, float)
-        order, labels = np.argsort(codes), np.unique(np.concatenate([codes, *(term.labels for term in own)]))
-        learned = LabelTerm(ids.column, codes[order], ids.weights[order], ids.weights[-2], ids.weights[-1])
+        order, labels = np.argsort(codes), np.unique(np.concatenate([codes, *(term.categories for term in own)]))
+        learned = CategoryTerm(ids.column, codes[order], ids.weights[order], ids.weights[-2], ids.weights[-1])
 
         def base_margins(parts: list[Floats], shape: tuple[int, ...] = ()) -> Floats:
             return sum(parts, np.zeros((*shape, self._base.n_margins)))
 
         known = base_margins([evaluate.term_margins(term, labels) for term in own], labels.shape)
-        return LabelTerm(
+        return CategoryTerm(
             ids.column,
             labels,
             self._joined(known, evaluate.term_margins(learned, labels)),
@@ -171,12 +171,17 @@ def _routing_as_unseen(forest: Forest, n_labels: dict[int, int]) -> Forest:
     if not len(splits):
         return forest
     unseen_right = evaluate.goes_right(forest, splits, np.full(len(splits), UNSEEN))
-    counts, parts, done = forest.n_cuts.copy(), [], 0
+    counts, parts, done = forest.n_thresholds.copy(), [], 0
     for node, right in zip(splits.tolist(), unseen_right, strict=True):
-        cuts, edge = forest.cuts_of(node), limit[forest.feature[node]]
-        cuts = cuts[cuts < edge]
-        if len(cuts) % 2 != right:
-            cuts = np.append(cuts, edge)
-        parts += [forest.cuts[done : forest.cut_start[node]], cuts if len(cuts) else np.array([np.inf])]
-        counts[node], done = len(parts[-1]), forest.cut_start[node + 1]
-    return replace(forest, cuts=np.concatenate([*parts, forest.cuts[done:]]), cut_start=offsets(counts))
+        thresholds, edge = forest.thresholds_of(node), limit[forest.feature[node]]
+        thresholds = thresholds[thresholds < edge]
+        if len(thresholds) % 2 != right:
+            thresholds = np.append(thresholds, edge)
+        parts += [
+            forest.thresholds[done : forest.threshold_start[node]],
+            thresholds if len(thresholds) else np.array([np.inf]),
+        ]
+        counts[node], done = len(parts[-1]), forest.threshold_start[node + 1]
+    return replace(
+        forest, thresholds=np.concatenate([*parts, forest.thresholds[done:]]), threshold_start=offsets(counts)
+    )

@@ -8,14 +8,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from treelr_export.errors import TreeLRError
-from treelr_export.kernel.leaves import leaf_finder
+from treelr_export.kernel.leaf_finder import leaf_finder
 from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Floats, Ints, offsets
 from treelr_export.model.columns import Rows
 from treelr_export.model.forest import Forest
-from treelr_export.model.scorer import LabelTerm, Scorer
+from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.source import Source
-from treelr_export.training.online import blend, loop
+from treelr_export.training.online import loop
+from treelr_export.training.online import rate_selection as blend
 from treelr_export.training.online.base import Distinct, Reading, check_base, check_scorable, unscaled
 from treelr_export.training.online.correction import Correction, on_probit_scale
 from treelr_export.training.online.learners import (
@@ -66,7 +67,7 @@ class OnlineHead:
         self._trees, scorer = base.scorer.forest, unscaled(base.scorer)
         self.base = replace(base, scorer=scorer)
         check_base(scorer, learner)
-        ids = {term.column for term in scorer.terms if isinstance(term, LabelTerm)}
+        ids = {term.column for term in scorer.terms if isinstance(term, CategoryTerm)}
         ids |= {index for index, column in enumerate(scorer.columns) if column.is_text}
         shape = scorer.n_margins, scorer.forest.values.size, sorted(ids)
         if state is None:
@@ -140,9 +141,9 @@ class OnlineHead:
         return replace(
             self.base,
             scorer=correction.scorer(),
-            judge=partial(correction.judge, self.base),
-            found=(*self.base.found, f"Online updates: {self.state.n_rows:,} rows, {self.state.learner}"),
-            judged_by=f"{self.base.judged_by}, plus the weights learned online",
+            reference=partial(correction.reference, self.base),
+            description=(*self.base.description, f"Online updates: {self.state.n_rows:,} rows, {self.state.learner}"),
+            checked_against=f"{self.base.checked_against}, plus the weights learned online",
         )
 
     def _ids(self, rows: Rows) -> dict[int, Distinct]:

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from treelr_export._format import table
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.training.metrics import defined, entropy, ratio, row_losses
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import BOPR, LEARNERS
-from treelr_export.wording import table
 
 FROZEN, RETRAINED = "frozen", "retrained"
 _LEAST_ROWS = 30  # in a period, on average

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
-from treelr_export.inputs import to_rows
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
 from treelr_export.readers.evidence import Sample
@@ -77,13 +77,13 @@ class UpdatedModel:
         source = self.to_source()
         names = [column.name for column in source.scorer.columns]
         text = [column.name for column in source.scorer.columns if column.is_text]
-        verdict = source.judge(to_rows(X, names=names, text=text, named=source.named))
-        if not verdict.scored.all():
+        output = source.reference(to_rows(X, names=names, text=text, named=source.named))
+        if not output.scored.all():
             raise TreeLRError(
-                f"The model's own parts cannot score row {verdict.scored.argmin() + 1}: it holds a value that they "
+                f"The model's own parts cannot score row {output.scored.argmin() + 1}: it holds a value that they "
                 "refuse, such as an unseen label. Score it with Predictor and the exported file."
             )
-        return verdict.scores
+        return output.scores
 
     def _read(self, sample: Sample | None, *, trust: bool) -> Source:
         stated: dict[str, Any] = {"expect": self.expect, "layout": self.layout, "missing": self.missing}

@@ -1,0 +1,231 @@
+import copy
+import math
+import pickle
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+from scipy.stats import norm
+
+from tests import strategies
+from tests.training.online.streams import clicks, three_classes, trained
+from treelr_export.data.frames import to_rows
+from treelr_export.errors import TreeLRError
+from treelr_export.export.pipeline import to_onnx
+from treelr_export.model import evaluate
+from treelr_export.model.columns import encode
+from treelr_export.model.hash import model_hash
+from treelr_export.predictor import Predictor
+from treelr_export.readers.read import read_model
+from treelr_export.training.metrics import calibration, normalized_entropy
+from treelr_export.training.online.head import OnlineHead
+from treelr_export.training.online.learners import LEARNERS
+
+
+def learned(X, y, weights=None, *, stream=clicks, **settings):
+    head = OnlineHead(trained(stream).base_source(), **settings)
+    return head, head.learn(trained(stream).to_rows(X), y, weights).new
+
+
+def keys_and_margins(X, stream=clicks):
+    """For each row, the weights that it reaches in each margin, and the base's margins."""
+    scorer = trained(stream).base_source().scorer
+    forest, matrix = scorer.forest, encode(scorer.columns, trained(stream).to_rows(X))
+    keys = [
+        [
+            [(k, key) for key in ("intercept", ad)]
+            + [(k, leaf) for leaf, first in zip(row, forest.first_output, strict=True) if 0 <= k - first < forest.width]
+            for k in range(scorer.n_margins)
+        ]
+        for row, ad in zip(evaluate.leaves(forest, matrix), X["ad"], strict=True)
+    ]
+    return keys, evaluate.margins(scorer, matrix)
+
+
+STEPS = {
+    "per-coordinate": lambda squares, count, t: 1 / (1 + math.sqrt(squares)),
+    "per-weight-sqrt": lambda squares, count, t: 1 / math.sqrt(count),
+    "per-weight": lambda squares, count, t: 1 / count,
+    "global": lambda squares, count, t: 1 / math.sqrt(t),
+    "constant": lambda squares, count, t: 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("learner", "stream"), [*((name, clicks) for name in STEPS), ("per-coordinate", three_classes)]
+)
+def test_each_rate_scheme_matches_a_plain_loop(learner, stream):
+    X, y = stream(1, 300, drift=1)
+    row_weights = np.random.default_rng(0).uniform(0.5, 2, len(y))
+    weights, squares, counts, expected = {}, {}, {}, []
+    for t, (keys, margins, label, row_weight) in enumerate(
+        zip(*keys_and_margins(X, stream), y, row_weights, strict=True)
+    ):
+        z = margins + [sum(weights.get(key, 0) for key in own) for own in keys]
+        expected.append(p := softmax(z) if len(z) > 1 else expit([-z[0], z[0]]))
+        for own, gradient in zip(keys, (row_weight * (p - np.eye(len(p))[label]))[-len(z) :], strict=True):
+            for key in own:
+                squares[key], counts[key] = squares.get(key, 0) + gradient**2, counts.get(key, 0) + 1
+                weights[key] = weights.get(key, 0) - 0.02 * STEPS[learner](squares[key], counts[key], t + 1) * gradient
+
+    _, found = learned(X, y, row_weights, stream=stream, learner=learner, rate=0.02)
+
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_bopr_matches_the_papers_equations():
+    X, y = clicks(1, 300, drift=1)
+    all_keys, margins = keys_and_margins(X)
+    prior, means, variances, expected = 0.01, {}, {}, []
+    start = norm.ppf(expit(margins[:, 0])) * math.sqrt(1 + prior * len(all_keys[0][0]))
+    for (keys,), base, sign in zip(all_keys, start, 2 * y - 1, strict=True):
+        deviation = math.sqrt(1 + sum(variances.get(key, prior) for key in keys))
+        score = (base + sum(means.get(key, 0) for key in keys)) / deviation
+        expected.append(norm.cdf(score))
+        v = norm.pdf(sign * score) / norm.cdf(sign * score)
+        for key in keys:
+            variance = variances.get(key, prior)
+            means[key] = means.get(key, 0) + sign * variance / deviation * v
+            variances[key] = variance * (1 - variance / deviation**2 * v * (v + sign * score))
+
+    _, found = learned(X, y, learner="bopr", rate=prior)
+
+    np.testing.assert_allclose(found[:, 1], expected, atol=5e-4)  # the base reaches the probit scale by interpolation
+
+
+@pytest.mark.parametrize(
+    ("learner", "stream"), [("per-coordinate", clicks), ("bopr", clicks), ("global", three_classes)]
+)
+def test_any_split_into_updates_equals_one_run_bit_for_bit(learner, stream):
+    X, y = stream(2, 18_000, drift=1)
+    whole, scores = learned(X, y, stream=stream, learner=learner, max_labels=30)
+    rows, state, parts = trained(stream).to_rows(X), None, []
+    thresholds = [
+        0,
+        1,
+        32,
+        33,
+        2048,
+        2048,
+        *np.sort(np.random.default_rng(0).integers(2049, 16_384, 4)),
+        16_384,
+        len(y),
+    ]
+    for start, stop in pairwise(thresholds):
+        head = OnlineHead(trained(stream).base_source(), state, learner=learner, max_labels=30)
+        parts.append(head.learn(rows[start:stop], y[start:stop]).new)
+        state = pickle.loads(pickle.dumps(head.state))
+
+    assert np.array_equal(np.concatenate(parts), scores)
+    assert np.array_equal(head.probabilities(rows[:500]), whole.probabilities(rows[:500]))
+    assert model_hash(head.scorer()) == model_hash(whole.scorer())
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_each_learner_gains_under_drift_and_does_no_harm_without(learner):
+    for drift, most in ((1, 0.95), (0, 1.003)):
+        head, _ = learned(*clicks(3, 12_000, drift=drift), learner=learner)
+        X, y = clicks(4, 8000, drift=drift)
+        updated = normalized_entropy(y, head.probabilities(trained().to_rows(X)))
+        assert updated < most * normalized_entropy(y, trained().predict_proba(X))
+
+
+def test_small_updates_without_drift_do_no_harm():
+    X, y = clicks(4, 8000)
+    rows, frozen = trained().to_rows(X), normalized_entropy(y, trained().predict_proba(X))
+    heads = [learned(*clicks(seed, n_rows))[0] for seed, n_rows in enumerate([20, 100, 300, 1000] * 4, 10)]
+    assert np.mean([normalized_entropy(y, head.probabilities(rows)) for head in heads]) < 1.002 * frozen
+
+
+@pytest.mark.parametrize("learner", ["per-coordinate", "bopr"])
+def test_down_sampled_negatives_stay_calibrated(learner):
+    X, y = clicks(5, 40_000, drift=1)
+    kept = (y == 1) | (np.random.default_rng(0).random(len(y)) < 0.2)
+    head, _ = learned(X[kept], y[kept], np.where(y[kept], 1, 5), learner=learner)
+    X, y = clicks(6, 20_000, drift=1)
+    assert calibration(y, head.probabilities(trained().to_rows(X))) == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize(("learner", "stream"), [("constant", clicks), ("bopr", clicks), ("global", three_classes)])
+def test_partial_fit_learns_new_labels_and_exports_exactly(learner, stream):
+    X, y = stream(7, 3000, drift=1)
+    X.loc[::7, "ad"] = None
+    model = copy.deepcopy(trained(stream)).set_params(learner=learner, online_rate=0.01).partial_fit(X, y)
+
+    served = Predictor(to_onnx(model, X[:200]))
+
+    np.testing.assert_allclose(served.predict_proba(X), model.predict_proba(X), atol=1e-5)
+    new_ads = X[:1].loc[[0, 0, 0]].assign(ad=["ad25", "ad31", "never seen"])
+    assert len(set(served.predict_proba(new_ads)[:, 1])) == 3
+    assert len(set(trained(stream).predict_proba(new_ads)[:, 1])) == 1
+
+
+@pytest.mark.parametrize("library", ["LGBM", "XGB", "HistGradientBoosting"])
+def test_new_labels_go_through_category_splits_as_unseen_ones(library):
+    X = strategies.frame(nan=0.05)
+    base = read_model(strategies.fitted(library, X, **({"sigmoid": 2.0} if library == "LGBM" else {})))
+    names, text = [c.name for c in base.scorer.columns], [c.name for c in base.scorer.columns if c.is_text]
+    rows = to_rows(X.assign(site=[f"new{k % 9}" for k in range(len(X))]), names=names, text=text)
+    head = OnlineHead(base, rate=0.1)
+    head.learn(rows, strategies.target(X))
+    old, new = base.scorer, head.scorer()
+
+    assert "new3" in new.columns[0].categories
+    leaves = [evaluate.leaves(scorer.forest, encode(scorer.columns, rows)) for scorer in (old, new)]
+    assert np.array_equal(*leaves)
+    to_onnx(head)  # parity with the library, which raises if it fails
+
+
+def test_a_large_correction_to_a_float32_model_that_was_sure_still_exports():
+    X = strategies.numbers(n_columns=2)
+    y = (X[:, 0] > 0).astype(int)
+    sure = strategies.estimator("XGB", n_trees=14, learning_rate=1, min_child_weight=0, reg_lambda=0).fit(X, y)
+    head = OnlineHead(read_model(sure), rate=0.5)
+    head.learn(to_rows(X, names=["x0", "x1"], named=False), np.arange(len(X)) % 2)
+
+    assert sure.predict_proba(X).max() > 0.99999
+    assert np.abs(Predictor(to_onnx(head, X)).predict_proba(X) - 0.5).max() < 0.45
+
+
+def test_a_full_vocabulary_forgets_stale_labels_to_learn_current_ones():
+    X, y = clicks(8, 20_000)
+    X["ad"] = [f"once{k}" if k < 1000 else f"current{k % 10}" for k in range(len(X))]
+    head, _ = learned(X, y, max_labels=100)
+    labels = head.state.vocabularies[0].cells
+    assert len(labels) <= 100 and head.state.n_cells <= 103
+    assert {f"current{k}" for k in range(10)} <= set(labels) and "once0" not in labels
+
+
+def test_a_new_rate_goes_on_from_the_model_as_it_stands():
+    X, y = clicks(3, 5000, drift=1)
+    head, rows = learned(X, y)[0], trained().to_rows(X[:100])
+    before = head.probabilities(rows)
+    np.testing.assert_allclose(OnlineHead(head.base, head.state, rate=0.5).probabilities(rows), before, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: setattr(state, "version", 2), "format version 2, but this treelr-export reads version 1"),
+        (lambda state: state.vocabularies[0].cells.update(ad1=10**9), "saved state is damaged"),
+        (lambda state: setattr(state, "weights", state.weights[:5]), "saved state is damaged"),
+        (lambda state: setattr(state, "learner", "bopr"), "updated with the learner 'bopr'"),
+    ],
+)
+def test_a_state_that_cannot_be_continued_is_refused(damage, message):
+    head, _ = learned(*clicks(1, 100))
+    damage(head.state)
+    with pytest.raises(TreeLRError, match=message):
+        OnlineHead(head.base, head.state, learner="per-coordinate")
+
+
+def test_models_and_settings_that_cannot_be_learned_are_named():
+    with pytest.raises(TreeLRError, match="is a regressor"):
+        OnlineHead(read_model(strategies.fitted("GradientBoosting", n_classes=None)))
+    with pytest.raises(TreeLRError, match="Put a LogisticRegression on its leaves"):
+        OnlineHead(read_model(strategies.fitted("RandomForest")))
+    with pytest.raises(TreeLRError, match="BOPR learns two classes, but the model has 3"):
+        OnlineHead(trained(three_classes).base_source(), learner="bopr")
+    with pytest.raises(TreeLRError, match="The rate is nan"):
+        OnlineHead(trained().base_source(), rate=math.nan)

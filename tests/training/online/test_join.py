@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from treelr_export.cli.main import run
+
+from treelr_export.errors import TreeLRError
+from treelr_export.training.online.join import join
+
+IMPRESSIONS = """request_id,time,site
+007,2024-03-13 10:00:00,NA
+7,2024-03-13 10:01:00,b
+late,2024-03-13 10:02:00,c
+7,2024-03-13 10:03:00,repeat
+99999999999999999999,2024-03-13 09:00:00,"d, e"
+early,2024-03-13 10:05:00,f
+,2024-03-13 10:06:00,no id
+open,2024-03-13 10:55:00,g
+open and clicked,2024-03-13 10:59:00,h
+"""
+CLICKS = """request_id,time
+007,2024-03-13 10:10:00
+007,2024-03-13 10:11:00
+late,2024-03-13 10:12:01
+99999999999999999998,2024-03-13 09:01:00
+early,2024-03-13 10:04:00
+open and clicked,2024-03-13 11:00:00
+"""
+LABELLED = [
+    ["99999999999999999999", "d, e", "0"],
+    ["007", "NA", "1"],
+    ["7", "b", "0"],
+    ["late", "c", "0"],
+    ["early", "f", "0"],
+]
+
+
+@pytest.fixture(autouse=True)
+def logs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shown.csv").write_text(IMPRESSIONS)
+    (tmp_path / "clicks.csv").write_text(CLICKS)
+
+
+def cells(path):
+    return pd.read_csv(path, dtype=str, keep_default_na=False)
+
+
+def test_every_impression_and_click_is_accounted_for(capsys):
+    assert run(["join", "shown.csv", "clicks.csv", "-o", "out.csv", "--window", "10m", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert cells("out.csv")[["request_id", "site", "click"]].values.tolist() == LABELLED
+    assert {name[2:]: n for name, n in report.items() if name.startswith("n_")} == {
+        **{"impressions": 9, "labelled": 5, "held": 2, "duplicate_impressions": 1, "impressions_without_id": 1},
+        **{"clicks": 6, "joined_clicks": 1, "held_clicks": 1, "late_clicks": 1, "early_clicks": 1},
+        **{"unmatched_clicks": 1, "duplicate_clicks": 1},
+    }
+    assert report["click_coverage"] == 0.25
+
+
+@pytest.mark.parametrize(("seed", "ending"), [(0, "csv"), (1, "parquet")])
+def test_two_joins_with_held_impressions_label_as_one_plain_loop_does(seed, ending):
+    rng = np.random.default_rng(seed)
+    shown = pd.DataFrame({"request_id": np.arange(400), "time": 1_700_000_000 + rng.integers(0, 1000, 400)})
+    clicks = shown.sample(300, replace=True, random_state=seed)
+    clicks["time"] += rng.integers(0, 150, 300)
+    for name, log in (("shown", shown), ("clicks", clicks)):
+        for half, part in log.groupby(log["time"] > 1_700_000_500):
+            getattr(part, f"to_{ending}")(f"{name}{half}.{ending}", index=False)
+
+    held = f"held.{ending}"
+    first = join(f"shownFalse.{ending}", f"clicksFalse.{ending}", "a.csv", window="100", held=held)
+    join(f"shownTrue.{ending}", f"clicksTrue.{ending}", "b.csv", window="100s", resume=held, now="2030-01-01")
+
+    found = pd.concat([pd.read_csv("a.csv"), pd.read_csv("b.csv")])
+    expected = [(i, int(((clicks.request_id == i) & (clicks.time <= t + 100)).any())) for i, t in shown.values]
+    assert first.n_held_clicks > 0 and found["time"].is_monotonic_increasing
+    assert sorted(zip(found.request_id, found.click, strict=True)) == expected
+
+
+def test_other_spellings_and_names_that_look_like_sql_give_the_same_labels():
+    name = 'id"); DROP TABLE clicks; --'
+    shown = pd.read_csv("shown.csv", dtype=str, keep_default_na=False).rename(columns={"request_id": name})
+    shown["time"] = pd.to_datetime(shown["time"]).dt.strftime("%d.%m.%Y %H:%M")
+    shown.assign(price="1,250", share="0,5").to_csv("it's [1]*.csv", sep=";", index=False)
+    clicks = cells("clicks.csv")
+    milliseconds = pd.to_datetime(clicks["time"]).dt.as_unit("ms").astype("int64")
+    pd.DataFrame({"Request ID": clicks["request_id"], "At": milliseconds}).to_parquet("clicks.parquet")
+
+    names = {"id_columns": [name], "click_id_columns": ["request_id"], "click_time": "at"}
+    join("it's [1]*.csv", "clicks.parquet", "out.csv", window="10 minutes", **names)
+
+    assert cells("out.csv")[[name, "price", "click"]].values.tolist() == [[i, "1.25", y] for i, _, y in LABELLED]
+
+
+@pytest.mark.parametrize(
+    ("clicks", "options", "message"),
+    [
+        ("request_id,time\n", {}, "holds no clicks, so the click feed may have stalled"),
+        ("request_id,time\nx,2024-03-13 11:00\n", {}, "No click has the ID of an impression.*'007'.*'x'"),
+        ("request_id,time\n7,2024-03-13 11:00\n7,\n", {}, "Column 'time' is empty in row 2"),
+        ("request_id,time\n7,20240313110000\n", {}, "holds 20240313110000, which is not a count of seconds"),
+        (
+            "request_id,time\n" + "".join(f"{i},2024-03-13 09:30\n" for i in ("007", 7, "late", "early")),
+            {"now": "2025-01-01"},
+            "same zone",
+        ),
+        (CLICKS, {"time": "when"}, "Column 'when' is missing.*--time"),
+        (CLICKS, {"window": "soon"}, "The window is 'soon'"),
+        (CLICKS, {"now": "noon"}, "--now is 'noon'"),
+        (CLICKS, {"label": "Site"}, "already has a column 'site'"),
+        (CLICKS, {"held": "clicks.csv"}, "is also an input"),
+    ],
+)
+def test_bad_logs_are_named_and_leave_the_output_alone(tmp_path, clicks, options, message):
+    (tmp_path / "clicks.csv").write_text(clicks)
+    (tmp_path / "out.csv").write_text("as it was")
+    with pytest.raises(TreeLRError, match=message):
+        join("shown.csv", "clicks.csv", "out.csv", **{"window": "10m"} | options)
+    assert (tmp_path / "out.csv").read_text() == "as it was"

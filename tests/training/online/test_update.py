@@ -1,0 +1,156 @@
+import copy
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from treelr_export.cli.main import run
+
+from tests.training.online.killed_updates import COMMAND
+from tests.training.online.streams import clicks, trained, users_parts
+from treelr_export.export.pipeline import export_model
+from treelr_export.predictor import Predictor
+from treelr_export.training.metrics import measure
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(autouse=True)
+def model_file(tmp_path, monkeypatch):
+    (tmp_path / "start").mkdir()
+    monkeypatch.chdir(tmp_path / "start")
+    Path("model.pkl").write_bytes(pickle.dumps(trained()))
+
+
+def save(path, X, y, **options):
+    X.assign(click=y).to_csv(path, index=False, **options)
+
+
+def load(path):
+    return pickle.loads(Path(path).read_bytes())
+
+
+def files(folder="."):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_two_updates_equal_one_and_equal_partial_fit(capsys):
+    X, y = clicks(1, 5000, drift=1)
+    save("both.csv", X, y)
+    save("first.csv", X[:1234], y[:1234], sep=";", decimal=",")
+    X[1234:].assign(Click=y[1234:] == 1).to_parquet("second.parquet")
+
+    assert run(["update", "model.pkl", "both.csv", "-o", "once.pkl", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert run(["update", "model.pkl", "first.csv", "-o", "twice.pkl"]) == 0
+    assert run(["update", "twice.pkl", "second.parquet", "-o", "twice.pkl"]) == 0
+
+    assert "3,766 rows, 5,000 since training" in capsys.readouterr().out
+    assert Path("once.onnx").read_bytes() == Path("twice.onnx").read_bytes()
+    assert np.array_equal(
+        load("twice.pkl").predict_proba(X), copy.deepcopy(trained()).partial_fit(X, y).predict_proba(X)
+    )
+    old = measure(y, trained().predict_proba(X))
+    assert (report["old"]["ne"], report["old"]["calibration"]) == pytest.approx((old.ne, old.calibration), rel=1e-5)
+    assert report["new"]["ne"] < 0.97 * old.ne and report["n_labels"] == {"ad": 40}
+    assert run(["update", "twice.pkl", "first.csv", "-o", "twice.pkl"]) == 2
+    assert "already learned from first.csv" in capsys.readouterr().err
+
+
+def test_a_users_own_parts_are_updated_and_the_graph_keeps_its_interface(capsys):
+    for name, part in zip(("trees", "encoder", "lr"), users_parts(), strict=True):
+        Path(f"{name}.pkl").write_bytes(pickle.dumps(part))
+    export_model(users_parts(), dtype="float64", margin=True).save("new.onnx")
+    X, y = clicks(1, 3000, drift=1)
+    save("a.csv", X[:2000], y[:2000])
+    save("b.csv", X[2000:], y[2000:])
+
+    assert run(["update", "trees.pkl", "encoder.pkl", "lr.pkl", "a.csv", "-o", "lr.pkl"]) == 2
+    assert "lr.pkl is your own model" in capsys.readouterr().err
+    assert run(["update", "trees.pkl", "encoder.pkl", "lr.pkl", "a.csv", "-o", "new.pkl", "--learner", "bopr"]) == 0
+    assert run(["update", "new.pkl", "b.csv", "-o", "new.pkl"]) == 0
+    assert run(["verify", "new.pkl", "--onnx", "new.onnx"]) == 0
+
+    served = Predictor("new.onnx")
+    assert served.signature.dtype == "float64" and "margin" in served.signature.outputs
+    assert load("new.pkl").online_.learner == "bopr"
+    np.testing.assert_allclose(served.predict_proba(X), load("new.pkl").predict_proba(X), atol=1e-5)
+
+
+def test_a_layout_that_was_proved_once_need_not_be_proved_again():
+    trees, _, head = users_parts()
+    X, y = clicks(0, 2000)
+    X = X[["price", "hour"]]
+    by_hand = np.eye(16)[trees.apply(X)[:, :, 0].astype(int) - 1].reshape(len(X), -1)
+    head = copy.deepcopy(head).fit(by_hand, y)
+    Path("parts.pkl").write_bytes(pickle.dumps((trees, head)))
+    X[:200].to_csv("sample.csv", index=False)
+    pd.DataFrame({"p": head.predict_proba(by_hand[:200])[:, 1]}).to_csv("scores.csv", index=False)
+    save("a.csv", *clicks(1, 500))
+    save("b.csv", *clicks(2, 500))
+
+    assert run(["update", "parts.pkl", "a.csv", "-o", "new.pkl"]) == 2
+    assert run(["update", "parts.pkl", "a.csv", "-o", "new.pkl", "--data", "sample.csv", "--expect", "scores.csv"]) == 0
+    assert run(["update", "new.pkl", "b.csv", "-o", "new.pkl"]) == 0
+
+    assert np.abs(Predictor("new.onnx").predict_proba(X) - head.predict_proba(by_hand)).mean() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda X, y: (X, y * 0), [], "The click rate has collapsed: 0% of the rows are positive"),
+        (lambda X, y: (X, y), ["--learner", "constant", "--rate", "1"], "The update makes the model worse"),
+        (lambda X, y: (X, np.where(X.index == 4, None, y)), [], "Column 'click' is empty in row 5"),
+        (lambda X, y: (X, y * 2), [], "The target holds '2'"),
+        (lambda X, y: (X[:0], y[:0]), [], "holds no rows"),
+        (lambda X, y: (X.drop(columns="hour"), y), [], "Column 'hour' is missing"),
+        (lambda X, y: (X, y), ["--target", "label"], "has no column 'label'"),
+        (lambda X, y: (X, y), ["--negative-rate", "10"], "must be the share of negatives kept"),
+        (lambda X, y: (X, y), ["--onnx", "new.csv"], "is also an input"),
+    ],
+)
+def test_a_refused_update_names_its_cause_and_changes_no_file(capsys, change, options, message):
+    save("new.csv", *change(*clicks(1, 1000)))
+    Path("model.onnx").write_bytes(b"the served graph")
+    before = files()
+    assert run([*COMMAND, *options]) == 2
+    assert message in capsys.readouterr().err
+    assert files() == before
+
+
+def test_a_fixed_rate_that_only_chases_passing_spells_is_refused(capsys):
+    spells = [clicks(seed, 300, shift=-1.5 + 2 * (-1) ** seed) for seed in range(1, 21)]
+    save("new.csv", pd.concat(X for X, _ in spells), np.concatenate([y for _, y in spells]))
+    assert run([*COMMAND, "--learner", "constant", "--rate", "0.03"]) == 2
+    assert "on rows scored by weights from a little earlier" in capsys.readouterr().err
+
+
+def test_force_overrules_a_refusal_and_says_so(capsys):
+    X, y = clicks(1, 1000)
+    save("new.csv", X, y * 0)
+    assert run([*COMMAND, "--force"]) == 0
+    assert "Forced    The click rate has collapsed" in capsys.readouterr().out
+    assert Predictor("model.onnx").predict_proba(X)[:, 1].mean() < 0.1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks after loading the training libraries")
+def test_a_kill_at_any_write_leaves_whole_files_and_running_again_finishes_the_update(tmp_path, monkeypatch):
+    save("new.csv", *clicks(1, 500, drift=1))
+    export_model(trained()).save("model.onnx")
+    subprocess.run([sys.executable, "-m", "tests.training.online.killed_updates", tmp_path], cwd=ROOT, check=True)
+    *killed, finished = sorted(tmp_path.glob("[0-9]*"), key=lambda folder: int(folder.name))
+    old, new = files(), files(finished)
+
+    assert len(killed) >= 4 and old["model.onnx"] != new["model.onnx"]
+    for folder in killed:
+        assert files(folder)["model.pkl"] == old["model.pkl"]
+        assert files(folder)["model.onnx"] in (old["model.onnx"], new["model.onnx"])
+    monkeypatch.chdir(shutil.copytree(killed[-1], tmp_path / "again"))
+    assert run(COMMAND) == 0
+    assert files()["model.onnx"] == new["model.onnx"]

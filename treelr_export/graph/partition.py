@@ -1,0 +1,74 @@
+"""Cut an exported graph at our operator, so that the kernel can run in this process between the two halves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.graph.metadata import CATEGORY_IDS, Signature, label_encoders
+from treelr_export.graph.protos import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from treelr_export.kernel import format as fmt
+from treelr_export.model.arrays import Array
+from treelr_export.model.columns import CategoryIds
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """The halves take X and the ids of the labels. Looking those up in Python is several times quicker."""
+
+    category_ids: tuple[CategoryIds, ...]  # for each text column
+    read_text: list[int]  # the text columns whose ids the halves take
+    front: ModelProto | None  # from the inputs to the operator's matrix; None where that is X itself
+    tables: Array
+    sums: str  # the name of the operator's first output
+    tail: ModelProto | None  # from that and the inputs to every other output but `label`
+
+
+def split_at_operator(proto: ModelProto, signature: Signature) -> Partition | None:
+    """None if the file calls no operator that this kernel has."""
+    known = {fmt.operator_name(signature.dtype, labels=labels) for labels in (False, True)}
+    node = next((node for node in proto.graph.node if node.domain == fmt.DOMAIN and node.op_type in known), None)
+    if node is None:
+        return None
+    stored = [tensor for tensor in proto.graph.initializer if [tensor.name] == node.input[1:]]
+    if not stored or not node.output:
+        raise TreeLRError("The kernel tables in this model are damaged (absent). Export the model again.")
+    x, sums, inputs = (
+        node.input[0],
+        node.output[0],
+        [proto.graph.input[0], _tensor(CATEGORY_IDS, TensorProto.INT64)],
+    )
+    encoders = label_encoders(proto)
+    later = [output for output in proto.graph.output if output.name not in (sums, "label")]
+    return Partition(
+        category_ids=tuple(CategoryIds(*encoders.get(name, ((), 1))) for name in signature.text),
+        read_text=[place for place, name in enumerate(signature.text) if name in encoders],
+        front=None if x == "X" else _extract(proto, inputs, [ValueInfoProto(name=x)]),
+        tables=np.frombuffer(stored[0].raw_data, np.uint8),
+        sums=sums,
+        tail=_extract(proto, [*inputs, _tensor(sums, TensorProto.FLOAT)], later) if later else None,
+    )
+
+
+def _extract(proto: ModelProto, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> ModelProto:
+    given, needed, nodes = {value.name for value in inputs}, {value.name for value in outputs}, []
+    for node in reversed(proto.graph.node):
+        if needed.intersection(node.output) - given:
+            nodes.append(node)
+            needed |= _reads(node)
+    constants = [tensor for tensor in proto.graph.initializer if tensor.name in needed]
+    inputs = [value for value in inputs if value.name in needed]
+    graph = GraphProto(name="part", node=nodes[::-1], input=inputs, output=outputs, initializer=constants)
+    return ModelProto(graph=graph, ir_version=proto.ir_version, opset_import=proto.opset_import)
+
+
+def _tensor(name: str, element_type: int) -> ValueInfoProto:
+    value = ValueInfoProto(name=name)
+    value.type.tensor_type.elem_type = element_type
+    return value
+
+
+def _reads(node: NodeProto) -> set[str]:
+    nested: list[GraphProto] = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return set(node.input).union(*(_reads(inner) for graph in nested for inner in graph.node))

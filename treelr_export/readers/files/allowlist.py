@@ -1,0 +1,206 @@
+"""The exact names that a model file may use without --trust, in three roles.
+
+A model's own `predict` calls what the model stores: a FunctionTransformer calls its function with any stored
+arguments. So only `VALUES`, which are harmless with any arguments, are ever stored for real. A class can be
+instantiated but is stored as a stand-in, or a file could get `Booster(model_file=...)` called.
+"""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+
+
+def _names(table: str) -> frozenset[str]:
+    """Each line holds a module and then names in it."""
+    lines = [line.split() for line in table.strip().splitlines()]
+    return frozenset(f"{module}.{name}" for module, *names in lines for name in names)
+
+
+_LOSSES = _names("""
+sklearn._loss._loss CyAbsoluteError CyExponentialLoss CyHalfBinomialLoss CyHalfGammaLoss CyHalfPoissonLoss
+sklearn._loss._loss CyHalfSquaredError CyHalfTweedieLoss CyHalfTweedieLossIdentity CyHuberLoss CyPinballLoss
+sklearn._loss._loss CyHalfMultinomialLoss
+""")
+
+# Made empty and then filled with the saved state. No constructor runs.
+CLASSES = _LOSSES | _names("""
+catboost.core CatBoost CatBoostClassifier CatBoostRanker CatBoostRegressor
+lightgbm.basic Booster
+lightgbm.sklearn LGBMClassifier LGBMModel LGBMRanker LGBMRegressor
+xgboost.callback EarlyStopping
+xgboost.core Booster
+xgboost.sklearn XGBClassifier XGBModel XGBRanker XGBRegressor XGBRFClassifier XGBRFRegressor
+sklearn._loss.link HalfLogitLink IdentityLink Interval LogitLink LogLink MultinomialLogit
+sklearn._loss.loss AbsoluteError ExponentialLoss HalfBinomialLoss HalfGammaLoss HalfMultinomialLoss HalfPoissonLoss
+sklearn._loss.loss HalfSquaredError HalfTweedieLoss HalfTweedieLossIdentity HuberLoss PinballLoss
+sklearn.calibration CalibratedClassifierCV _CalibratedClassifier _SigmoidCalibration _TemperatureScaling
+sklearn.compose._column_transformer ColumnTransformer _RemainderColsList make_column_selector
+sklearn.compose._target TransformedTargetRegressor
+sklearn.dummy DummyClassifier DummyRegressor
+sklearn.ensemble._bagging BaggingClassifier BaggingRegressor
+sklearn.ensemble._forest ExtraTreesClassifier ExtraTreesRegressor RandomForestClassifier RandomForestRegressor
+sklearn.ensemble._forest RandomTreesEmbedding
+sklearn.ensemble._gb GradientBoostingClassifier GradientBoostingRegressor
+sklearn.ensemble._hist_gradient_boosting.binning _BinMapper
+sklearn.ensemble._hist_gradient_boosting.gradient_boosting HistGradientBoostingClassifier HistGradientBoostingRegressor
+sklearn.ensemble._hist_gradient_boosting.predictor TreePredictor
+sklearn.ensemble._stacking StackingClassifier StackingRegressor
+sklearn.ensemble._voting VotingClassifier VotingRegressor
+sklearn.ensemble._weight_boosting AdaBoostClassifier AdaBoostRegressor
+sklearn.feature_selection._from_model SelectFromModel
+sklearn.feature_selection._rfe RFE RFECV
+sklearn.feature_selection._sequential SequentialFeatureSelector
+sklearn.feature_selection._univariate_selection GenericUnivariateSelect SelectFdr SelectFpr SelectFwe SelectKBest
+sklearn.feature_selection._univariate_selection SelectPercentile
+sklearn.feature_selection._variance_threshold VarianceThreshold
+sklearn.frozen._frozen FrozenEstimator
+sklearn.impute._base MissingIndicator SimpleImputer
+sklearn.isotonic IsotonicRegression
+sklearn.linear_model._base LinearRegression
+sklearn.linear_model._bayes ARDRegression BayesianRidge
+sklearn.linear_model._coordinate_descent ElasticNet ElasticNetCV Lasso LassoCV MultiTaskElasticNet
+sklearn.linear_model._coordinate_descent MultiTaskElasticNetCV MultiTaskLasso MultiTaskLassoCV
+sklearn.linear_model._glm.glm GammaRegressor PoissonRegressor TweedieRegressor
+sklearn.linear_model._huber HuberRegressor
+sklearn.linear_model._least_angle Lars LarsCV LassoLars LassoLarsCV LassoLarsIC
+sklearn.linear_model._logistic LogisticRegression LogisticRegressionCV
+sklearn.linear_model._omp OrthogonalMatchingPursuit OrthogonalMatchingPursuitCV
+sklearn.linear_model._passive_aggressive PassiveAggressiveClassifier PassiveAggressiveRegressor
+sklearn.linear_model._perceptron Perceptron
+sklearn.linear_model._quantile QuantileRegressor
+sklearn.linear_model._ridge Ridge RidgeClassifier RidgeClassifierCV RidgeCV
+sklearn.linear_model._stochastic_gradient SGDClassifier SGDRegressor
+sklearn.linear_model._theil_sen TheilSenRegressor
+sklearn.model_selection._search GridSearchCV RandomizedSearchCV
+sklearn.model_selection._search_successive_halving HalvingGridSearchCV HalvingRandomSearchCV
+sklearn.model_selection._split GroupKFold KFold ShuffleSplit StratifiedKFold StratifiedShuffleSplit TimeSeriesSplit
+sklearn.multiclass OneVsOneClassifier OneVsRestClassifier _ConstantPredictor
+sklearn.pipeline FeatureUnion Pipeline
+sklearn.preprocessing._data Binarizer MaxAbsScaler MinMaxScaler Normalizer PowerTransformer QuantileTransformer
+sklearn.preprocessing._data RobustScaler StandardScaler
+sklearn.preprocessing._discretization KBinsDiscretizer
+sklearn.preprocessing._encoders OneHotEncoder OrdinalEncoder
+sklearn.preprocessing._function_transformer FunctionTransformer
+sklearn.preprocessing._label LabelBinarizer LabelEncoder
+sklearn.preprocessing._polynomial PolynomialFeatures
+sklearn.preprocessing._target_encoder TargetEncoder
+sklearn.svm._classes LinearSVC LinearSVR
+sklearn.tree._classes DecisionTreeClassifier DecisionTreeRegressor ExtraTreeClassifier ExtraTreeRegressor
+sklearn.utils._bunch Bunch
+numpy matrix ndarray
+numpy.ma MaskedArray
+numpy.ma.core MaskedArray
+numpy.random._mt19937 MT19937
+numpy.random._pcg64 PCG64
+numpy.random.bit_generator SeedSequence
+pandas Categorical CategoricalDtype DataFrame Index RangeIndex Series
+pandas BooleanDtype Float32Dtype Float64Dtype Int8Dtype Int16Dtype Int32Dtype Int64Dtype
+pandas.arrays ArrowStringArray BooleanArray FloatingArray IntegerArray StringArray
+pandas.core.arrays.categorical Categorical
+pandas.core.dtypes.dtypes CategoricalDtype
+pandas.core.frame DataFrame
+pandas.core.indexes.base Index
+pandas.core.indexes.range RangeIndex
+pandas.core.internals.managers SingleBlockManager
+pandas.core.series Series
+scipy.sparse._coo coo_array coo_matrix
+scipy.sparse._csc csc_array csc_matrix
+scipy.sparse._csr csr_array csr_matrix
+treelr_export.model.columns Column
+treelr_export.model.scorer CategoryTerm LabelTerm NumberTerm
+treelr_export.training.estimators TreeLRClassifier TreeLRRegressor
+treelr_export.training.fitted Encoding Fitted Member
+treelr_export.training.online.state LearnerState Vocabulary
+treelr_export.training.online.updated UpdatedModel
+""")
+
+# Called while the file loads, to rebuild a value. Those in REBUILDERS_OF_CLASSES are given classes of their package.
+REBUILDERS_OF_CLASSES = _names("""
+numpy._core.multiarray _reconstruct
+numpy.ma.core _mareconstruct
+numpy.random._pickle __bit_generator_ctor
+numpy.random.bit_generator __pyx_unpickle_SeedSequence
+pandas._libs.arrays __pyx_unpickle_NDArrayBacked
+pandas.core.indexes.base _new_Index
+""") | {name.replace(".Cy", ".__pyx_unpickle_Cy") for name in _LOSSES}
+REBUILDERS = (
+    REBUILDERS_OF_CLASSES
+    | _LOSSES
+    | _names("""
+builtins bytearray bytes complex range slice
+collections Counter defaultdict deque
+datetime date datetime time timedelta timezone
+decimal Decimal
+functools partial
+types SimpleNamespace
+numpy._core.multiarray scalar
+numpy._core.numeric _frombuffer
+numpy.random._pickle __generator_ctor __randomstate_ctor
+pandas StringDtype
+pandas._libs.internals _unpickle_block
+pandas.core.internals.managers BlockManager
+pyarrow.lib _restore_array py_buffer type_for_alias
+sklearn.linear_model._sgd_fast EpsilonInsensitive Hinge Huber Log ModifiedHuber SquaredEpsilonInsensitive
+sklearn.linear_model._sgd_fast SquaredHinge SquaredLoss
+sklearn.tree._tree Tree
+""")
+)
+
+# Stored as they are. Each is a constant, or computes a value from its arguments and does nothing else.
+VALUES = _names("""
+builtins bool dict float frozenset int list object set str tuple
+collections OrderedDict
+numpy bool bool_ float16 float32 float64 floating int8 int16 int32 int64 integer longlong number object_ str_
+numpy uint8 uint16 uint32 uint64
+numpy absolute arcsinh cbrt ceil exp expm1 floor log log1p log2 log10 nan_to_num negative sign sqrt square tanh
+pandas NA
+pandas._libs.missing NA
+sklearn.feature_selection._mutual_info mutual_info_classif mutual_info_regression
+sklearn.feature_selection._univariate_selection chi2 f_classif f_regression
+sklearn.preprocessing._function_transformer _identity
+sklearn.utils.validation check_array
+""")
+
+# Calls that a user's own class often holds, and that no score depends on. They give a stand-in and do not run.
+SKIPPED_CALLS = _names("""
+logging getLogger
+pathlib Path PosixPath PurePosixPath PureWindowsPath WindowsPath
+pathlib._local Path PosixPath PurePosixPath PureWindowsPath WindowsPath
+re _compile
+pandas._libs.tslibs.timestamps _unpickle_timestamp
+""")
+
+METHODS = frozenset({"apply", "decision_function", "predict", "predict_proba", "transform"})  # as in `trees.apply`
+
+_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "_loss": "sklearn._loss._loss"}
+_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}  # as protocol 2 writes them
+
+
+def current_name(module: str, name: str) -> tuple[str, str]:
+    """One spelling for a name that pickle protocols or library versions spell in several ways."""
+    if module.startswith("numpy.core."):
+        module = module.replace(".core.", "._core.")
+    if module == "numpy._core._multiarray_umath" and f"numpy.{name}" in VALUES:
+        module = "numpy"
+    return _MODULES.get(module, module), _BUILTINS.get(name, name) if module == "__builtin__" else name
+
+
+def resolve(dotted: str) -> Any:
+    """The real object behind an allowed name."""
+    module, _, name = dotted.rpartition(".")
+    if np.__version__.startswith("1."):
+        module = module.replace("numpy._core.", "numpy.core.")
+    return getattr(require(module), name)
+
+
+def require(module: str) -> Any:
+    """Import a module, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name not in ("catboost", "lightgbm", "lz4", "skops"):
+            raise
+        raise TreeLRError(f"Reading it needs {error.name}. Install that with `pip install {error.name}`.") from error

@@ -1,0 +1,203 @@
+"""Load model files of every supported format, told apart by their contents."""
+
+import bz2
+import contextlib
+import gc
+import gzip
+import importlib
+import io
+import lzma
+import os
+import pickle
+import re
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from treelr_export.errors import TreeLRError
+from treelr_export.readers.files import native
+from treelr_export.readers.files.allowlist import require
+from treelr_export.readers.files.pickles import load_pickles
+from treelr_export.readers.files.sandbox import ChildFailedError, probe, run_isolated
+from treelr_export.readers.files.skops_files import load_skops
+
+MAX_BYTES = 8 << 30
+_MB = 1 << 20
+_SAVE_AGAIN = "Copy it again, or save it again from the program that trained it."
+_FORMATS = "a pickle, joblib or skops file, LightGBM text, XGBoost JSON or UBJ, or a CatBoost .cbm file"
+_SAVED_VERSIONS = {
+    "scikit-learn": rb"_sklearn_version.{1,200}?(\d+)\.(\d+)\.(\d+)",
+    "xgboost": rb'version\[#L\0{7}\x03i(.)i(.)i(.)|"version": ?\[(\d+), ?(\d+), ?(\d+)\]',
+}
+
+
+def load_models(paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str], *, trust: bool = False) -> object:
+    """The object in one file, or a list of those in several.
+
+    Without `trust`, no code outside `allowed` runs, and other classes and functions load as `Inert` stand-ins.
+    Each file is first loaded in a child process, because a damaged one can crash the library that parses it.
+    """
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not paths:
+        raise TreeLRError(f"No model file was given. Give {_FORMATS}.")
+    models = [_load_file(Path(path), trust) for path in paths]
+    return models[0] if len(models) == 1 else models
+
+
+def _load_file(path: Path, trust: bool) -> object:
+    try:
+        data = _read(path)
+        _import_libraries(data)
+        size_mb = len(data) // _MB
+        run_isolated(
+            partial(_rehearse, data, trust, path.parent),
+            cpu_seconds=(120 if trust else 10) + 2 * size_mb,
+            memory_bytes=((16384 if trust else 1024) + 100 * size_mb) * _MB,
+        )
+        return _load(data, trust, path.parent)
+    except ChildFailedError as error:
+        raise TreeLRError(f"{path}: {_cannot_load(data, str(error))}") from error
+    except TreeLRError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except OSError as error:
+        raise TreeLRError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+
+
+def _read(path: Path) -> bytes:
+    """The file's bytes, unpacked if joblib or the user compressed them."""
+    if path.exists() and not path.is_file():
+        raise TreeLRError(f"It is a folder, a pipe or a device. Give {_FORMATS}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise TreeLRError(f"It is over {MAX_BYTES >> 30} GB, and an ONNX file holds 2. Train fewer or smaller trees.")
+    data = path.read_bytes()
+    limit = min(512 * _MB + 50 * len(data), MAX_BYTES)
+    try:
+        data = _unpack(data, limit + 1)
+    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError) as error:
+        raise TreeLRError(f"It is compressed, but damaged or cut off. {_SAVE_AGAIN}") from error
+    if len(data) > limit:
+        raise TreeLRError(f"It unpacks to over {limit // _MB:,} MB. If that is right, save it without compression.")
+    if not data.strip():
+        raise TreeLRError(f"It is empty. {_SAVE_AGAIN}")
+    return data
+
+
+def _unpack(data: bytes, limit: int) -> bytes:
+    if data.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
+        inflater = zlib.decompressobj()
+        unpacked = inflater.decompress(data, limit)
+        if not inflater.eof and len(unpacked) < limit:
+            raise EOFError
+        return unpacked
+    openers: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
+        b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
+        b"BZh": bz2.BZ2File,
+        b"\xfd7zXZ": lzma.LZMAFile,
+        b"\x5d\x00\x00": lzma.LZMAFile,
+        b"\x04\x22\x4d\x18": lambda file: require("lz4.frame").LZ4FrameFile(file),
+    }
+    for magic, opener in openers.items():
+        if data.startswith(magic):
+            return opener(io.BytesIO(data)).read(limit)
+    return data
+
+
+def _import_libraries(data: bytes) -> None:
+    """Import here what the child would, so that it is done once."""
+    starts = {"sklearn.ensemble": (), "xgboost": (b"{",), "lightgbm": (b"tree",), "catboost": (b"CBM1",)}
+    for module, start in starts.items():
+        if data.startswith(start) or f"{module.partition('.')[0]}.".encode() in data:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+
+
+def _rehearse(data: bytes, trust: bool, folder: Path) -> None:
+    import threadpoolctl
+
+    gc.freeze()  # so that collecting looks only at the model
+    with threadpoolctl.threadpool_limits(1, "openmp"):
+        model = _load(data, trust, folder)
+        with _explaining(data):
+            probe(model, other_version=bool(_other_versions(data)))
+    del model
+    gc.collect()  # damage can also show when native memory is freed
+
+
+def _load(data: bytes, trust: bool, folder: Path) -> object:
+    start = data[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+    with _explaining(data), _importing_from([os.getcwd(), str(folder)] if trust else []):
+        if data.startswith(b"PK"):
+            return load_skops(data, trust=trust)
+        if data.startswith(b"CBM1"):
+            return native.load_catboost(data)
+        if re.match(rb"tree\r?\n", start):
+            return native.load_lightgbm(data)
+        if start.startswith((b"{", b"[")):
+            return native.load_xgboost(data)
+        if re.match(rb"\x80[\x02-\x05]|[ci][\w.]+\n[\w.]+\n|[(\]}][(\]}cdlpq]", data):
+            return load_pickles(data, trust=trust)
+    if data.startswith(b"version https://git-lfs"):
+        raise TreeLRError("It is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`.")
+    if data.startswith(b"binf") or re.search(rb"\0(binary|reg|multi):[a-z]+.\0{7}gbtree", data[:512], re.DOTALL):
+        raise TreeLRError("It is in XGBoost's old binary format. Load it in XGBoost 2 and save it as .json.")
+    hint = " It looks like an ONNX file: see the inspect, predict and verify commands." if data[0] == 8 else ""
+    raise TreeLRError(f"It is not {_FORMATS}.{hint or ' Give the file that holds the fitted model.'}")
+
+
+@contextlib.contextmanager
+def _importing_from(folders: list[str]) -> Iterator[None]:
+    """Let the user's own modules be found where a script of theirs would find them."""
+    sys.path.extend(added := [folder for folder in dict.fromkeys(folders) if folder not in sys.path])
+    try:
+        yield
+    finally:
+        sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+@contextlib.contextmanager
+def _explaining(data: bytes) -> Iterator[None]:
+    """Parsers raise every kind of exception on a damaged file, and the user can do the same about all of them."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except TreeLRError:
+        raise
+    except MemoryError as error:
+        raise TreeLRError(_cannot_load(data, "it asks for far more memory than a file of its size needs")) from error
+    except Exception as error:
+        cut_off = isinstance(error, EOFError) or (isinstance(error, pickle.PickleError) and "exhausted" in str(error))
+        line = re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).strip().partition("\n")[0])[:200]
+        line = "".join(letter for letter in line if letter.isprintable())
+        reason = "it ends too soon" if cut_off else f"{type(error).__name__}: {line}"
+        raise TreeLRError(_cannot_load(data, reason)) from error
+
+
+def _cannot_load(data: bytes, reason: str) -> str:
+    if not (others := _other_versions(data)):
+        return f"It is damaged or cut off ({reason}). {_SAVE_AGAIN}"
+    saved = " and ".join(f"{library} {version}" for library, version in others.items())
+    installed = " and ".join(f"{library} {_installed(library)}" for library in others)
+    pins = " ".join(f"{library}=={version}" for library, version in others.items())
+    return (
+        f"It was saved with {saved}, and does not load with {installed} ({reason}). "
+        f"Export it where the versions match (`pip install {pins}`), or train it again with these."
+    )
+
+
+def _other_versions(data: bytes) -> dict[str, str]:
+    """The library versions that the file records, where they are not the installed ones."""
+    others = {}
+    for library, pattern in _SAVED_VERSIONS.items():
+        if found := re.search(pattern, data, re.DOTALL):
+            parts = [part for part in found.groups() if part is not None]
+            version = ".".join(part.decode() if part.isdigit() else str(part[0]) for part in parts)
+            if not _installed(library).startswith(version):
+                others[library] = version
+    return others
+
+
+def _installed(library: str) -> str:
+    return str(importlib.import_module(library.replace("scikit-learn", "sklearn")).__version__)

@@ -1,0 +1,55 @@
+"""The formats that XGBoost, LightGBM and CatBoost write themselves."""
+
+import json
+import re
+
+from treelr_export.errors import TreeLRError
+from treelr_export.readers.files.allowlist import require
+
+
+def load_lightgbm(data: bytes) -> object:
+    text = data.decode("utf-8-sig").replace("\r\n", "\n")  # its table of sizes counts one byte for a line break
+    if "\nend of trees" not in text or "\nend of parameters" not in text:
+        raise EOFError  # LightGBM would load what is there, and lose trees or category labels
+    check_lightgbm(text)
+    return require("lightgbm").Booster(model_str=text)
+
+
+def check_lightgbm(text: str) -> None:
+    """LightGBM writes through these indices while it loads, so a wrong one corrupts memory and may not crash."""
+    header, *trees = text.partition("\nend of trees")[0].split("\nTree=")
+    last_feature = _integers(header, "max_feature_idx")
+    for tree in trees:
+        (n_leaves,) = _integers(tree, "num_leaves")
+        if n_leaves == 1:
+            continue
+        left, right, features = (_integers(tree, key) for key in ("left_child", "right_child", "split_feature"))
+        if not len(left) == len(right) == len(features) == n_leaves - 1:
+            raise ValueError("the arrays of a tree differ in length")
+        if sorted([0, *left, *right]) != list(range(-n_leaves, n_leaves - 1)):
+            raise ValueError("a split points outside its tree")
+        if min(features) < 0 or [max(features)] > last_feature:
+            raise ValueError("a split reads a column that the model does not have")
+
+
+def _integers(block: str, key: str) -> list[int]:
+    return [int(word) for word in block.partition(f"\n{key}=")[2].partition("\n")[0].split()]
+
+
+def load_xgboost(data: bytes) -> object:
+    """The wrapper if one saved the file, since after early stopping it uses fewer trees than the Booster."""
+    if b"learner" not in data and re.search(rb'"(tree_info|oblivious_trees|features_info|nodeid)"', data):
+        raise TreeLRError("It is a JSON description of a model, which cannot be loaded. Write it with save_model().")
+    xgboost = require("xgboost")
+    raw = bytearray(data.removeprefix(b"\xef\xbb\xbf").lstrip())
+    booster = xgboost.Booster(model_file=raw)
+    kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
+    if kind not in ("classifier", "regressor"):
+        return booster
+    wrapper = xgboost.XGBClassifier() if kind == "classifier" else xgboost.XGBRegressor()
+    wrapper.load_model(raw)
+    return wrapper
+
+
+def load_catboost(data: bytes) -> object:
+    return require("catboost").CatBoost().load_model(blob=data)

@@ -1,0 +1,95 @@
+"""Files in the skops format, under the same allow-list as pickles.
+
+Each name outside the list is rewritten to `module:name` in this module, where skops finds a stand-in for it.
+"""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from treelr_export.errors import TreeLRError
+from treelr_export.inert import placeholder, refuse_call
+from treelr_export.readers.files import allowlist as allowed
+from treelr_export.readers.files.native import check_lightgbm
+
+# The other kinds of node call the type that they name, so each may name only its own.
+_CALLED = {
+    "BytearrayNode": {"builtins.bytearray"},
+    "BytesNode": {"builtins.bytes"},
+    "DefaultDictNode": {"collections.defaultdict"},
+    "DictNode": {"builtins.dict", "collections.OrderedDict", "collections.Counter", "sklearn.utils._bunch.Bunch"},
+    "DTypeNode": {"numpy.dtype"},
+    "JsonNode": {"builtins.str"},
+    "ListNode": {"builtins.list"},
+    "LossNode": {name for name in allowed.REBUILDERS | allowed.CLASSES if "._loss.Cy" in name or "_sgd_fast" in name},
+    "MaskedArrayNode": {"numpy.ma.MaskedArray", "numpy.ma.core.MaskedArray"},
+    "NdArrayNode": {"numpy.ndarray", *(name for name in allowed.VALUES if name.startswith("numpy."))},
+    "PartialNode": {"functools.partial"},
+    "RandomGeneratorNode": {"numpy.random._generator.Generator"},
+    "RandomStateNode": {"numpy.random.mtrand.RandomState"},
+    "SetNode": {"builtins.set", "builtins.frozenset"},
+    "SliceNode": {"builtins.slice"},
+    "SparseMatrixNode": {name for name in allowed.CLASSES if name.startswith("scipy.sparse.")},
+    "TreeNode": {"sklearn.tree._tree.Tree"},
+    "TupleNode": {"builtins.tuple"},
+}
+
+
+def __getattr__(name: str) -> type:
+    module, colon, member = name.partition(":")
+    if not colon:
+        raise AttributeError(name)
+    return placeholder(module, member)
+
+
+def load_skops(data: bytes, *, trust: bool) -> object:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if "schema.json" not in archive.namelist():
+            raise TreeLRError("It is a zip file, but not one that skops wrote. Unpack it and give the model inside.")
+        skops = allowed.require("skops.io")
+        data = data if trust else _defused(archive)
+    return skops.loads(data, trusted=skops.get_untrusted_types(data=data))
+
+
+def _defused(archive: zipfile.ZipFile) -> bytes:
+    schema = json.loads(archive.read("schema.json"))
+    for node in _nodes(schema):
+        _defuse(node)
+    rewritten = io.BytesIO()
+    with zipfile.ZipFile(rewritten, "w") as copy:
+        for member in set(archive.namelist()):
+            copy.writestr(member, json.dumps(schema) if member == "schema.json" else archive.read(member))
+    return rewritten.getvalue()
+
+
+def _nodes(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and isinstance(value.get("__loader__"), str):
+        yield value
+    for inner in list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _nodes(inner)
+
+
+def _defuse(node: dict[str, Any]) -> None:
+    loader, module, name = node["__loader__"], node["__module__"], node["__class__"]
+    dotted = f"{module}.{name}"
+    if loader == "JsonNode" and node["content"].startswith(r'"tree\n'):
+        check_lightgbm(json.loads(node["content"]))
+    if loader == "MethodNode":
+        method = node["content"]["func"]
+        if dotted in allowed.CLASSES and method in allowed.METHODS and not module.startswith("pandas"):
+            return
+        loader, name = "FunctionNode", f"{name}.{method}"
+        del node["content"]
+    elif loader in ("ObjectNode", "CachedNode"):
+        if dotted in allowed.CLASSES:
+            return
+    elif loader in ("FunctionNode", "TypeNode") and "content" not in node:
+        if dotted in allowed.VALUES:
+            return
+    elif dotted in _CALLED.get(loader, ()):
+        return
+    else:
+        refuse_call(dotted)
+    node.update(__loader__=loader, __module__=__name__, __class__=f"{module}:{name}")

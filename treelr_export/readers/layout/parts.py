@@ -1,0 +1,126 @@
+"""Find the trees, encoders and head in a tuple, list, dict or object of the user's own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+
+from treelr_export.errors import TreeLRError
+from treelr_export.inert import inert_name
+from treelr_export.readers.pipeline.introspect import (
+    contents,
+    end_of,
+    is_data,
+    is_library_part,
+    is_linear,
+    is_trees,
+    name_of,
+    steps_of,
+    trees_in,
+    unwrap,
+)
+from treelr_export.readers.pipeline.steps.leaves import is_fitted, parts_held
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    trees: Any  # an ensemble, or a larger estimator that holds one
+    head: Any | None
+    encoders: tuple[Any, ...]  # OneHotEncoders, of leaves or of ID columns
+    preparer: Any | None  # the one other transformer, such as a scaler
+    leftovers: tuple[Any, ...]  # which a reading leaves out
+    own: tuple[Any, ...]  # objects and functions of the user's own
+    owner: Any | None  # the one of those that holds every part, and may be able to predict
+
+
+def find_parts(model: Any) -> Parts:
+    items, owner = contents(model), None
+    if len(items) == 1 and (opened := _opened(items[0])):
+        items, owner = opened, items[0]
+    own = [item for item in items if not is_library_part(item) and not is_data(item)]
+    parts = [item for item in items if is_library_part(item)]
+    if own:
+        parts = [part for part in parts if is_fitted(part)] or parts
+    parts = _outermost(parts)
+    if owner is None:
+        holders = (item for item in own if {id(part) for part in parts} <= set(map(id, contents(item))))
+        owner = next(holders, None)
+    roles: dict[str, list[Any]] = {"trees": [], "head": [], "encoder": [], "preparer": [], "leftover": []}
+    for part in parts:
+        for role, piece in _roles(part):
+            roles[role].append(piece)
+    if not roles["trees"]:
+        raise _no_trees(model, parts, own)
+    for role, most, plural in (("trees", 1, "sets of trees"), ("head", 1, "heads"), ("encoder", 2, "encoders")):
+        if len(roles[role]) > most:
+            raise TreeLRError(
+                f"The model holds {len(roles[role])} {plural} ({', '.join(map(name_of, roles[role]))}), and does not "
+                "record how they go together. Save only the parts to export, or join them in a Pipeline."
+            )
+    preparer = roles["preparer"].pop() if len(roles["preparer"]) == 1 else None
+    data = [item for item in items if is_data(item) and not _is_names(item)]
+    return Parts(
+        trees=roles["trees"][0],
+        head=next(iter(roles["head"]), None),
+        encoders=tuple(roles["encoder"]),
+        preparer=preparer,
+        leftovers=(*roles["preparer"], *roles["leftover"], *data),
+        own=tuple(own),
+        owner=owner,
+    )
+
+
+def _opened(part: Any) -> list[Any]:
+    """The contents of a Pipeline of the user's own code and then a head, since that code chose the layout."""
+    pipeline = unwrap(part)
+    steps = steps_of(pipeline) if isinstance(pipeline, Pipeline) else []
+    if len(steps) != 2 or not is_linear(end_of(steps[1], 0)):
+        return []
+    code = steps[0].func if isinstance(steps[0], FunctionTransformer) else steps[0]
+    held = [] if is_library_part(code) else parts_held(steps[0])
+    return [code, *held, steps[1]] if any(trees_in(part) for part in held) else []
+
+
+def _outermost(parts: list[Any]) -> list[Any]:
+    """Without the parts that were saved beside the Pipeline or search that they belong to."""
+    inner, waiting = set(), [vars(part) for part in parts if not is_trees(part)]
+    while waiting:
+        for item in contents(waiting.pop()):
+            if is_library_part(item) and id(item) not in inner:
+                inner.add(id(item))
+                waiting += [] if is_trees(item) else [vars(item)]
+    return [part for part in parts if id(part) not in inner]
+
+
+def _roles(part: Any) -> list[tuple[str, Any]]:
+    inner, last = unwrap(part), end_of(part, -1)
+    if is_trees(last) or (trees_in(inner) and not _is_selector(inner)):
+        return [("trees", part)]
+    if is_linear(last):
+        if isinstance(inner, Pipeline) and isinstance(inner[0], OneHotEncoder):
+            return [("encoder", inner[0]), ("head", inner[1:] if len(inner) > 2 else inner[1])]
+        return [("head", part)]
+    if isinstance(inner, OneHotEncoder):
+        return [("encoder", inner)]
+    takes_columns = hasattr(inner, "transform") and not hasattr(inner, "classes_")
+    return [("preparer" if takes_columns else "leftover", part)]
+
+
+def _is_names(data: Any) -> bool:
+    """An array of text, such as the names of the columns. Arrays of numbers might scale something."""
+    return getattr(getattr(data, "dtype", None), "kind", None) in ("U", "O")
+
+
+def _is_selector(part: Any) -> bool:
+    """A step such as SelectFromModel holds trees, but only used them to choose columns."""
+    return hasattr(part, "get_support") and not hasattr(part, "predict")
+
+
+def _no_trees(model: Any, parts: list[Any], own: list[Any]) -> TreeLRError:
+    names = [inert_name(item) or name_of(item) for item in (*parts, *own)]
+    what = f"only {', '.join(names[:6])}" if names else f"nothing fitted in its {name_of(model)}"
+    return TreeLRError(
+        f"The model holds no supported trees, {'' if names else 'and '}{what}. Save the fitted trees (scikit-learn, "
+        "XGBoost, LightGBM or CatBoost, not a subclass) with their encoder and head, as a tuple or a Pipeline."
+    )

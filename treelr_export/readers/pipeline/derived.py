@@ -1,0 +1,147 @@
+"""A column that steps derive from one input column, as an exact function of that input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from treelr_export.model.arrays import Floats, Ints
+
+Rising: TypeAlias = Callable[[Floats], Floats]  # never decreases, and is defined for every number
+
+_SIGN = np.uint64(1 << 63)
+
+
+class Hole(NamedTuple):
+    """A closed interval of inputs that all give one value, such as the marker that an imputer replaces."""
+
+    low: float
+    high: float
+    value: float
+
+
+class Line(NamedTuple):
+    """`clip(x, low, high) * slope + offset`."""
+
+    slope: float = 1.0
+    offset: float = 0.0
+    low: float = -np.inf
+    high: float = np.inf
+
+    def then(self, after: "Line") -> "Line":
+        slope, offset, low, high = self
+        if slope:
+            low, high = np.clip([(after.low - offset) / slope, (after.high - offset) / slope], low, high)
+        else:
+            offset = min(max(offset, after.low), after.high)
+        return Line(slope * after.slope, offset * after.slope + after.offset, low, high)
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """An input column through steps that keep the order of its values, apart from NaN and a few holes."""
+
+    column: int
+    steps: tuple[Rising, ...] = ()
+    if_nan: float = np.nan
+    holes: tuple[Hole, ...] = ()  # where two overlap, the first holds
+    line: Line | str = Line()  # noqa: RUF009  # the steps as one line, or the name of a step that is not straight
+
+    @property
+    def is_raw(self) -> bool:
+        return not self.steps and not self.holes and bool(np.isnan(self.if_nan))
+
+    def __call__(self, x: Floats) -> Floats:
+        values = self._rise(x)
+        for low, high, value in reversed(self.holes):
+            values = np.where((low <= x) & (x <= high), value, values)
+        return np.where(np.isnan(x), self.if_nan, values)
+
+    def then(self, step: Rising, line: Line | str) -> "Number":
+        if isinstance(self.line, str):
+            line = self.line
+        elif isinstance(line, Line):
+            line = self.line.then(line)
+        return replace(self.with_exceptions(lambda x: apply_step(step, x)), steps=(*self.steps, step), line=line)
+
+    def with_exceptions(self, change: Callable[[Floats], Floats]) -> "Number":
+        """The same steps, with the values for NaN and for the holes passed through `change`."""
+        if_nan, *values = change(np.array([self.if_nan, *(hole.value for hole in self.holes)]))
+        holes = tuple(hole._replace(value=value) for hole, value in zip(self.holes, values, strict=True))
+        return replace(self, if_nan=if_nan, holes=holes)
+
+    def replacing(self, low: float, high: float, value: float) -> "Number":
+        """This column with every value from `low` to `high` replaced."""
+        changed = self.with_exceptions(lambda x: np.where((low <= x) & (x <= high), value, x))
+        below, last = self.pull(np.array([np.nextafter(low, -np.inf), high]))
+        first = -np.inf if low == -np.inf else np.nextafter(below, np.inf)
+        return replace(changed, holes=(*changed.holes, Hole(first, last, value))) if first <= last else changed
+
+    def pull(self, thresholds: Floats) -> Floats:
+        """For each cut, the largest input that the steps take to at most the cut; -inf if there is none.
+
+        Inverting the arithmetic would round differently, so this bisects the 2**64 floats with the steps themselves.
+        """
+        if not self.steps:
+            return thresholds
+        distinct, back = np.unique(thresholds, return_inverse=True)
+        low, high = (np.full(len(distinct), rank) for rank in _rank(np.array([-np.inf, np.inf])))
+        high += np.uint64(1)
+        for _ in range(64):
+            middle = low + (high - low) // np.uint64(2)
+            within = self._rise(_unrank(middle)) <= distinct
+            low, high = np.where(within, middle, low), np.where(within, high, middle)
+        pulled: Floats = _unrank(low)[back] + 0.0
+        return pulled
+
+    @property
+    def hole_edges(self) -> Floats:
+        return np.array([edge for low, high, _ in self.holes for edge in (np.nextafter(low, -np.inf), high)])
+
+    def _rise(self, x: Floats) -> Floats:
+        for step in self.steps:
+            x = apply_step(step, x)
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class CategoryMap:
+    """A value for each label that `source` can hold exactly. The labels of a text column are its codes."""
+
+    source: Number
+    keys: Floats  # (n_labels,), strictly increasing
+    values: Floats  # (n_labels + 2,); then the value for any other label, and the value for a missing one
+
+    @property
+    def column(self) -> int:
+        return self.source.column
+
+    def __call__(self, x: Floats) -> Floats:
+        return self.values[find_keys(self.keys, self.source(x))]
+
+
+Derived: TypeAlias = Number | CategoryMap
+
+
+def find_keys(keys: Floats, x: Floats) -> Ints:
+    """Each value's place among the sorted keys; `len(keys)` if it is not there, and one more if it is NaN."""
+    place = np.searchsorted(keys, x)
+    known = keys[np.minimum(place, len(keys) - 1)] == x if len(keys) else False
+    return np.where(known, place, len(keys) + np.isnan(x)).astype(np.int64)
+
+
+def apply_step(step: Rising, x: Floats) -> Floats:
+    """A step's values, with NaN left as it is."""
+    with np.errstate(all="ignore"):
+        return np.where(np.isnan(x), np.nan, step(x)).astype(np.float64)
+
+
+def _rank(x: Floats) -> "np.typing.NDArray[np.uint64]":
+    """Integers in the order of the floats, with neighbours one apart."""
+    bits = x.view(np.uint64)
+    return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
+
+
+def _unrank(ranks: "np.typing.NDArray[np.uint64]") -> Floats:
+    return np.where(ranks >= _SIGN, ranks ^ _SIGN, ~ranks).view(np.float64)

@@ -1,0 +1,212 @@
+"""What a step of a Pipeline outputs, held as functions of the input columns and leaves instead of as numbers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets
+from treelr_export.model.forest import Forest
+from treelr_export.readers.pipeline.derived import CategoryMap, Derived, Number, find_keys
+from treelr_export.readers.source import Ensemble
+
+
+@dataclass(frozen=True, eq=False)
+class ReferenceRows:
+    """Rows to judge, by the position of each column among the model's inputs."""
+
+    matrix: Floats  # (n_rows, n_inputs), with text as codes
+    text: dict[int, Array]  # the cells of each text column
+    leaves: "dict[BoundEnsemble, Array]" = field(
+        default_factory=dict
+    )  # the libraries' own leaf ids, once they are known
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+    def __getitem__(self, which: slice | Array) -> "ReferenceRows":
+        text = {column: cells[which] for column, cells in self.text.items()}
+        return ReferenceRows(self.matrix[which], text, {bound: ids[which] for bound, ids in self.leaves.items()})
+
+
+Guard: TypeAlias = Callable[[ReferenceRows], Bools]  # False for the rows on which a step would raise
+
+
+@dataclass(frozen=True, eq=False)
+class BoundEnsemble:
+    """An ensemble, and the table that it reads."""
+
+    ensemble: Ensemble
+    table: "SymbolicTable"
+    forest: Forest  # the ensemble's, as it routes that table
+
+
+@dataclass(frozen=True, eq=False)
+class LeafStates:
+    """The states of one tree: its leaves, left to right. With no `tree`, the leaves of all, whose cells add up."""
+
+    bound: BoundEnsemble
+    tree: int | None
+
+    @property
+    def span(self) -> slice:
+        """These leaves among the forest's."""
+        starts = self.bound.forest.leaf_start
+        return slice(None) if self.tree is None else slice(starts[self.tree], starts[self.tree + 1])
+
+
+@dataclass(frozen=True, eq=False)
+class CategoryStates:
+    """The states of a column of labels: each key, then any other label, then a missing one."""
+
+    source: Number
+    keys: Floats  # strictly increasing
+
+    def of(self, batch: ReferenceRows) -> Ints:
+        return find_keys(self.keys, self.source(batch.matrix[:, self.source.column]))
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Columns that depend only on which state a row is in. A million one-hot columns are one of these."""
+
+    states: LeafStates | CategoryStates
+    cells: Any  # a CSC matrix, (n_states, width)
+    base: Floats  # (width,); the value of each cell that is not stored
+
+    @staticmethod
+    def of(states: LeafStates | CategoryStates, cells: Any) -> "Lookup":
+        return Lookup(states, sparse.csc_array(cells, dtype=np.float64), np.zeros(cells.shape[1]))
+
+    @property
+    def column_of_cell(self) -> Ints:
+        return np.repeat(np.arange(len(self.base)), np.diff(self.cells.indptr))
+
+    def dense(self, column: int) -> Floats:
+        """(n_states,): one column."""
+        stored = slice(*self.cells.indptr[column : column + 2])
+        values = np.full(self.cells.shape[0], self.base[column])
+        values[self.cells.indices[stored]] = self.cells.data[stored]
+        return values
+
+    def category_map(self, column: int) -> CategoryMap:
+        """One column of labels, holding only the keys that differ from an unseen label where that is cheaper."""
+        assert isinstance(self.states, CategoryStates)
+        source, keys = self.states.source, self.states.keys
+        stored = slice(*self.cells.indptr[column : column + 2])
+        states = self.cells.indices[stored]
+        if (states >= len(keys)).any():
+            return CategoryMap(source, keys, self.dense(column))
+        order = np.argsort(states)
+        return CategoryMap(
+            source, keys[states[order]], np.append(self.cells.data[stored][order], self.base[[column] * 2])
+        )
+
+    def mapped(self, change: Callable[[Floats, Ints], Floats]) -> "Lookup":
+        """With every value passed through `change(values, their columns)`."""
+        cells = self.cells.copy()
+        cells.data = change(cells.data, self.column_of_cell)
+        return Lookup(self.states, cells, change(self.base, np.arange(len(self.base))))
+
+    def times(self, weights: Floats) -> tuple[Floats, Floats]:
+        """These columns times `weights`, (width, n), as a part for each state, (n_states, n), and a constant."""
+        cells = self.cells.copy()
+        cells.data -= self.base[self.column_of_cell]
+        return cells @ weights, self.base @ weights
+
+
+Block: TypeAlias = Number | Lookup
+
+
+def width_of(block: Block) -> int:
+    return 1 if isinstance(block, Number) else len(block.base)
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolicTable:
+    blocks: tuple[Block, ...]
+    run: Callable[[ReferenceRows], Any]  # the real table, computed by the user's own steps
+    guards: tuple[Guard, ...] = ()
+    sparse: bool | None = None  # None where that depends on what the user passes in
+    float32: bool = False
+    is_input: bool = False  # no step has touched it
+
+    @cached_property
+    def starts(self) -> Ints:
+        return offsets(np.array([width_of(block) for block in self.blocks], np.int64))
+
+    @property
+    def width(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def has_leaves(self) -> bool:
+        return any(isinstance(block, Lookup) and isinstance(block.states, LeafStates) for block in self.blocks)
+
+    def blocks_with_offsets(self) -> Iterator[tuple[int, Block]]:
+        """Each block with its first column."""
+        return zip(self.starts.tolist(), self.blocks, strict=False)
+
+    def locate(self, column: int) -> tuple[Block, int]:
+        """The block that holds a column, and the column's place in it."""
+        index = int(np.searchsorted(self.starts, column, side="right")) - 1
+        return self.blocks[index], column - int(self.starts[index])
+
+    def derived(self, column: int) -> Derived:
+        block, place = self.locate(column)
+        return block if isinstance(block, Number) else block.category_map(place)
+
+    def chosen(self, columns: Sequence[int] | Ints) -> tuple[Block, ...]:
+        """The blocks of these columns, in this order."""
+        holders = np.searchsorted(self.starts, columns, side="right") - 1
+        blocks: list[Block] = []
+        for index, run in groupby(zip(holders.tolist(), columns, strict=True), key=lambda pair: pair[0]):
+            block, places = self.blocks[index], np.array([column for _, column in run]) - self.starts[index]
+            if isinstance(block, Number):
+                blocks += [block] * len(places)
+            else:
+                blocks.append(Lookup(block.states, block.cells[:, places], block.base[places]))
+        return tuple(blocks)
+
+    def select(self, columns: list[int]) -> "SymbolicTable":
+        def run(batch: ReferenceRows) -> Any:
+            X = self.run(batch)
+            return X.iloc[:, columns] if hasattr(X, "iloc") else X[:, columns]
+
+        return replace(self, blocks=self.chosen(columns), run=run, is_input=False)
+
+    def after(self, step: Any, blocks: Sequence[Block], *guards: Guard, **changes: Any) -> "SymbolicTable":
+        """The table that `step` makes of this one."""
+        return replace(
+            self,
+            blocks=tuple(blocks),
+            run=lambda batch: step.transform(self.run(batch)),
+            guards=tuple(dict.fromkeys((*self.guards, *guards))),
+            is_input=False,
+            **changes,
+        )
+
+    def unsafe_columns(self, batch: ReferenceRows) -> Iterator[tuple[int, Floats]]:
+        """The values of each column that can hold NaN or an infinity, with its place."""
+        for start, block in self.blocks_with_offsets():
+            if isinstance(block, Number):
+                yield start, block(batch.matrix[:, block.column])
+            elif isinstance(block.states, CategoryStates):
+                for column in np.unique(block.column_of_cell[~np.isfinite(block.cells.data)]).tolist():
+                    yield start + column, block.dense(column)[block.states.of(batch)]
+
+    def finite(self, *, allow_nan: bool) -> Guard:
+        """The check that scikit-learn makes of a step's input."""
+        largest = np.finfo(np.float32 if self.float32 else np.float64).max
+
+        def guard(batch: ReferenceRows) -> Bools:
+            passed = np.ones(len(batch), np.bool_)
+            for _, values in self.unsafe_columns(batch):
+                passed &= (np.abs(values) <= largest) | (allow_nan & np.isnan(values))
+            return passed
+
+        return guard

@@ -1,0 +1,200 @@
+"""What a comparison found, and the tables that its text form and its page share."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from treelr_export._format import listing, table
+from treelr_export.training.compare.importance import Importance
+from treelr_export.training.compare.quality import ClassQuality, Curve, Estimate
+from treelr_export.training.dataset import Reading
+from treelr_export.training.online.replay import Replay
+
+HEADINGS = {
+    "auc": "AUC",
+    "ne": "NE",
+    "log_loss": "Log loss",
+    "calibration": "Calibration",
+    "accuracy": "Accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R2",
+}
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Microseconds a row: the median call on a batch of test rows, over the batch size."""
+
+    kernel_us: float
+    stock_us: float
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    description: str
+    n_trees: int
+    figures: dict[str, Estimate]  # under the keys of `HEADINGS`
+    against_default: Estimate  # the share by which its loss is higher
+    latency: Latency
+    classes: tuple[ClassQuality, ...]  # none for regression
+    roc: Curve | None
+    reliability: Curve
+
+
+@dataclass(frozen=True)
+class Size:
+    """One step of the sweep over the number of trees. The losses are NE, or RMSE for regression."""
+
+    n_trees: int
+    trees_alone: float
+    with_head: float
+    latency: Latency
+
+
+@dataclass(frozen=True)
+class Ablation:
+    group: str
+    columns: tuple[str, ...]
+    loss: Estimate  # of the default model, trained again without these columns
+    against_default: Estimate
+
+
+@dataclass(frozen=True)
+class Table:
+    header: tuple[str, ...]
+    rows: list[tuple[str | tuple[str, str], ...]]  # a pair is a figure and its interval
+    n_left: int = 1
+
+    def __str__(self) -> str:
+        rows = ([cell if isinstance(cell, str) else " ".join(cell) for cell in row] for row in self.rows)
+        return table(self.header, rows, n_left=self.n_left)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    target: str
+    task: str  # "binary", "multiclass" or "regression"
+    classes: tuple[str, ...]  # of two, the positive is the second
+    n_train_rows: int
+    n_test_rows: int
+    time: str | None
+    seed: int
+    readings: tuple[Reading, ...]  # how each column of the table was read
+    models: tuple[Model, ...]  # our default last
+    sizes: tuple[Size, ...]
+    importances: tuple[Importance, ...]
+    n_shuffled_rows: int
+    ablations: tuple[Ablation, ...]
+    replay: Replay | None
+    timing: str  # how latency was measured
+    notes: tuple[str, ...]
+
+    @property
+    def loss_key(self) -> str:
+        return "rmse" if self.task == "regression" else "ne"
+
+    @property
+    def loss_name(self) -> str:
+        return HEADINGS[self.loss_key]
+
+    def setting(self) -> str:
+        kinds = {"regression": "a number", "multiclass": f"{len(self.classes)} classes"}
+        kind = kinds.get(self.task) or f"{self.classes[1]!r} against {self.classes[0]!r}"
+        held = f"the latest {self.n_test_rows:,} by {self.time!r}" if self.time else f"{self.n_test_rows:,} others"
+        return f"Target {self.target!r}: {kind}. Trained on {self.n_train_rows:,} rows, tested on {held}."
+
+    def model_table(self) -> Table:
+        keys = list(self.models[0].figures)
+        header = ("Model", *(HEADINGS[key] for key in keys), f"{self.loss_name} against default", "Trees", "us/row")
+        return Table(header, [self._model_row(model, keys) for model in self.models])
+
+    def _model_row(self, model: Model, keys: list[str]) -> tuple[str | tuple[str, str], ...]:
+        change = "" if model is self.models[-1] else _change(model.against_default)
+        figures = (_with_interval(model.figures[key]) for key in keys)
+        return model.name, *figures, change, f"{model.n_trees:,}", f"{model.latency.kernel_us:.3f}"
+
+    def class_table(self, figure: str) -> Table:
+        """One of precision, recall and f1, for each class and model."""
+        by_class = zip(*(model.classes for model in self.models), strict=True)
+        return Table(
+            ("Class", "Rows", *(model.name for model in self.models)),
+            [
+                (found[0].label, f"{found[0].n_rows:,}", *(_fixed(getattr(one, figure), 3) for one in found))
+                for found in by_class
+            ],
+        )
+
+    def size_table(self) -> Table:
+        name = self.loss_name
+        return Table(
+            ("Trees", f"{name} alone", f"{name} with head", "Kernel us/row", "Stock us/row"),
+            [
+                (
+                    f"{size.n_trees:,}",
+                    *map(number, (size.trees_alone, size.with_head)),
+                    *(f"{us:.3f}" for us in (size.latency.kernel_us, size.latency.stock_us)),
+                )
+                for size in self.sizes
+            ],
+            n_left=0,
+        )
+
+    def ablation_table(self) -> Table:
+        whole = ("(nothing)", "", _with_interval(self.models[-1].figures[self.loss_key]), "")
+        rows = [
+            (a.group, listing(a.columns, 3), _with_interval(a.loss), _change(a.against_default)) for a in self.ablations
+        ]
+        return Table(("Left out", "Columns", self.loss_name, "Change"), [whole, *rows], n_left=2)
+
+    def __str__(self) -> str:
+        full = self.model_table()  # too wide for a terminal with every interval beside its figure
+        lines = []
+        for name, *cells in full.rows:
+            pairs = [(cell, "") if isinstance(cell, str) else cell for cell in cells]
+            lines += [(name, *(value for value, _ in pairs)), ("", *(interval for _, interval in pairs))]
+        parts = [self.setting(), table(full.header, lines), "Under each figure is the half-width of its 95% interval."]
+        if 0 < len(self.classes) <= 10:
+            parts += [f"{name} by class\n{self.class_table(name.lower())}" for name in ("Recall", "F1")]
+        leading = [f"{one.column} ({percent(one.permutation)})" for one in self.importances]
+        parts.append(f"{self.loss_name} with a column shuffled: {listing(leading, 3)}")
+        if unused := [reading.column for reading in self.readings if reading.role == "left out"]:
+            parts[-1] += f"\nColumns not used: {listing(unused)}"
+        if self.ablations:
+            parts.append(str(self.ablation_table()))
+        if self.replay:
+            parts.append(str(self.replay))
+        return "\n\n".join([*parts, *self.notes])
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(replace(self, replay=None)) | {"replay": self.replay and self.replay.to_dict()}
+
+
+def number(value: float, beside: float | None = None) -> str:
+    """Four decimals, or five digits far from 1. An interval is written like the figure `beside` it."""
+    size = abs(value if beside is None else beside)
+    digits = math.floor(math.log10(size)) if 0 < size < math.inf else 0
+    return _fixed(value, 4 if -2 <= digits <= 0 else min(max(4 - digits, 0), 12))
+
+
+def percent(share: float) -> str:
+    return f"{share:+z.1%}" if math.isfinite(share) else "n/a"
+
+
+def _fixed(value: float, decimals: int) -> str:
+    return f"{value:,.{decimals}f}" if math.isfinite(value) else "n/a"
+
+
+def _reach(estimate: Estimate) -> float:
+    return max(estimate.high - estimate.value, estimate.value - estimate.low)
+
+
+def _with_interval(estimate: Estimate) -> tuple[str, str]:
+    reach = _reach(estimate)
+    return number(estimate.value), f"±{number(reach, estimate.value)}" if math.isfinite(reach) else ""
+
+
+def _change(estimate: Estimate) -> tuple[str, str]:
+    reach = _reach(estimate)
+    return percent(estimate.value), f"±{reach:.1%}" if math.isfinite(reach) else ""

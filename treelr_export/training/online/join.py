@@ -1,0 +1,234 @@
+"""Label impressions from clicks by request ID, within a waiting window (He et al. 2014, section 4).
+
+DuckDB does the join and the sort, on disk where they outgrow memory. It is handed Arrow streams whose columns have
+names of ours, so no path, column name or cell of the user's is ever part of a query.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from datetime import datetime, timedelta
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from treelr_export.data.column_names import loosely
+from treelr_export.data.writer import writing_table
+from treelr_export.errors import TreeLRError
+from treelr_export.training.online.event_logs import EventLog, moment, open_log, span, time_text
+
+FIRST_CLICK = "first_click_time"  # the column in which a held impression carries its click to the next join
+
+_REQUESTS = """
+CREATE TABLE requests AS
+SELECT id, time_us, min(place) AS place FROM impressions
+JOIN (SELECT id, min(time_us) AS time_us FROM impressions GROUP BY id) USING (id, time_us) GROUP BY id, time_us
+"""
+_FIRST_CLICKS = """
+CREATE TABLE first_clicks AS
+SELECT c.id, min(c.time_us) AS earliest, min(c.time_us) FILTER (c.time_us >= i.time_us) AS first_after
+FROM clicks c LEFT JOIN requests i USING (id) WHERE c.id IS NOT NULL GROUP BY c.id
+"""
+_OUTCOMES = """
+CREATE TABLE outcomes AS
+SELECT i.place, i.time_us + $window > $now AS held, c.id IS NOT NULL AS has_click,
+       coalesce(c.first_after <= i.time_us + $window, false) AS clicked, c.first_after, c.earliest
+FROM requests i LEFT JOIN first_clicks c USING (id)
+"""
+_COUNTS = """
+SELECT
+    (SELECT count(*) FROM impressions) AS n_impressions,
+    count(*) FILTER (NOT held) AS n_labelled,
+    count(*) FILTER (held) AS n_held,
+    (SELECT count(id) FROM impressions) - count(*) AS n_duplicate_impressions,
+    (SELECT count(*) - count(id) FROM impressions) AS n_impressions_without_id,
+    (SELECT count(*) FROM clicks) AS n_clicks,
+    count(*) FILTER (clicked AND NOT held) AS n_joined_clicks,
+    count(*) FILTER (has_click AND held) AS n_held_clicks,
+    count(*) FILTER (NOT held AND NOT clicked AND first_after IS NOT NULL) AS n_late_clicks,
+    count(*) FILTER (NOT held AND has_click AND first_after IS NULL) AS n_early_clicks,
+    (SELECT count(*) FROM first_clicks) - count(*) FILTER (has_click) + (SELECT count(*) - count(id) FROM clicks)
+        AS n_unmatched_clicks,
+    (SELECT count(id) FROM clicks) - (SELECT count(*) FROM first_clicks) AS n_duplicate_clicks
+FROM outcomes
+"""
+
+
+@dataclass(frozen=True)
+class Join:
+    """Every impression and every click is in exactly one of the counts that follow its total."""
+
+    output: str
+    held_output: str | None
+    window_seconds: float
+    now: str  # windows that end after this time are still open
+    n_impressions: int
+    n_labelled: int
+    n_held: int
+    n_duplicate_impressions: int
+    n_impressions_without_id: int
+    n_clicks: int
+    n_joined_clicks: int
+    n_held_clicks: int
+    n_late_clicks: int
+    n_early_clicks: int
+    n_unmatched_clicks: int
+    n_duplicate_clicks: int
+
+    @property
+    def click_coverage(self) -> float | None:
+        """The share of clicks that became labels, leaving out repeats and those of held impressions."""
+        settled = self.n_clicks - self.n_held_clicks - self.n_duplicate_clicks
+        return self.n_joined_clicks / settled if settled else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"click_coverage": self.click_coverage}
+
+    def __str__(self) -> str:
+        coverage = "no click is settled yet" if self.click_coverage is None else f"{self.click_coverage:.1%}"
+        kept = f"in {self.held_output}" if self.held_output else "--held FILE keeps them for the next join"
+        lines = {
+            "Read": f"{self.n_impressions:,} impressions, {self.n_clicks:,} clicks",
+            "Labelled": f"{self.n_labelled:,} impressions, {self.n_joined_clicks:,} of them clicked, in {self.output}",
+            "Held back": f"{self.n_held:,} whose window is still open at {self.now}" + f"; {kept}" * bool(self.n_held),
+            "Click coverage": coverage,
+            "Late clicks": f"{self.n_late_clicks:,} after the window of {timedelta(seconds=self.window_seconds)}",
+            "Other clicks": f"{self.n_unmatched_clicks:,} with no impression, {self.n_early_clicks:,} dated before "
+            f"theirs, {self.n_held_clicks:,} of held impressions",
+            "Duplicates": f"{self.n_duplicate_impressions:,} impressions, {self.n_duplicate_clicks:,} clicks; "
+            "the earliest counts",
+        }
+        if self.n_impressions_without_id:
+            lines["Left out"] = f"{self.n_impressions_without_id:,} impressions with no ID"
+        return "\n".join(f"{name:<15} {line}" for name, line in lines.items())
+
+
+def join(
+    impressions: str | os.PathLike[str],
+    clicks: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    window: str | timedelta,
+    id_columns: Sequence[str] = ("request_id",),
+    time: str = "time",
+    click_id_columns: Sequence[str] | None = None,
+    click_time: str | None = None,
+    label: str = "click",
+    now: str | datetime | None = None,
+    held: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Join:
+    """Write the impressions whose window has closed, in time order, with a `label` of 1 or 0.
+
+    `now` is the time up to which the clicks are complete. By default it is that of the last click, so a feed that
+    has stalled holds impressions back. `held` is a file for those, and `resume` one that an earlier join wrote.
+    """
+    window_us, now_us = span(window), None if now is None else moment(now)
+    shown = open_log(impressions, id_columns, time)
+    clicked = open_log(clicks, click_id_columns or id_columns, click_time or time)
+    earlier = open_log(resume, id_columns, time) if resume else None
+    if len(shown.ids) != len(clicked.ids):
+        raise TreeLRError("Impressions and clicks need the same number of ID columns. Repeat --click-id for each --id.")
+    if taken := [name for name in shown.table.names if loosely(name) in (loosely(label), loosely(FIRST_CLICK))]:
+        fix = "Pass it as --resume." if loosely(taken[0]) == loosely(FIRST_CLICK) else "Choose another --label."
+        raise TreeLRError(f"{impressions} already has a column {taken[0]!r}. {fix}")
+    if held and os.path.realpath(held) == os.path.realpath(output):
+        raise TreeLRError(f"{output} cannot hold both the labelled and the held impressions. Choose two names.")
+
+    with ExitStack() as stack:
+        inputs = [impressions, clicks, *([resume] if resume else [])]
+        write_held = stack.enter_context(writing_table(held, inputs=inputs)) if held else None
+        write = stack.enter_context(writing_table(output, inputs=inputs))
+        database = stack.enter_context(_database())
+        progress("Reading")
+        _load(database, shown, clicked, earlier, typed=Path(output).suffix.lower() in (".parquet", ".pq"))
+        progress("Joining")
+        if now_us is None and (now_us := _value(database, "SELECT max(time_us) FROM clicks")) is None:
+            raise TreeLRError(
+                f"{clicks} holds no clicks, so the click feed may have stalled. If there truly were none, give the "
+                "time up to which it is complete as --now."
+            )
+        database.execute(_REQUESTS).execute(_FIRST_CLICKS)
+        database.execute(_OUTCOMES, {"window": window_us, "now": now_us})
+        counts = database.sql(_COUNTS).to_arrow_table().to_pylist()[0]
+        result = Join(str(output), str(held) if held else None, window_us / 1e6, time_text(now_us), **counts)
+        _check(result, database)
+        progress("Writing")
+        names = list(shown.table.names)
+        _write(database, write, "clicked::TINYINT", "NOT held", [*names, label])
+        if write_held:
+            first_click = "make_timestamp(coalesce(first_after, earliest))"
+            _write(database, write_held, first_click, "held", [*names, FIRST_CLICK])
+    return result
+
+
+@contextmanager
+def _database() -> Iterator[Any]:
+    settings: dict[str, Any] = {"memory_limit": "1GB", "threads": 2, "autoinstall_known_extensions": False}
+    with tempfile.TemporaryDirectory(prefix="treelr-join-") as folder:
+        try:
+            with duckdb.connect(Path(folder, "join.duckdb"), config=settings) as database:
+                yield database.execute("SET enable_progress_bar = false")
+        except duckdb.Error as error:
+            raise TreeLRError(
+                f"The join failed: {str(error).splitlines()[0]}. It needs room for both files in the temporary "
+                "folder (TMPDIR), and the same kinds of columns in the impressions and in a file that it resumes."
+            ) from error
+
+
+def _value(database: Any, query: str) -> Any:
+    return database.execute(query).fetchall()[0][0]
+
+
+def _load(database: Any, shown: EventLog, clicked: EventLog, earlier: EventLog | None, *, typed: bool) -> None:
+    """The views `impressions` (place, id, time_us, c0, c1, ...) and `clicks` (id, time_us)."""
+    names = shown.table.names
+    _store(database, "new_impressions", shown.events(names, typed=typed))
+    _store(database, "new_clicks", clicked.events())
+    impressions, clicks = "FROM new_impressions", "SELECT id, time_us FROM new_clicks"
+    if earlier:
+        _store(database, "held_impressions", earlier.events(names, typed=typed, first_place=-(2**62)))
+        _store(database, "held_clicks", open_log(earlier.table.path, earlier.ids, FIRST_CLICK).events(dated_only=True))
+        impressions += " UNION ALL FROM held_impressions"
+        clicks += " UNION ALL SELECT id, time_us FROM held_clicks"
+    database.execute(f"CREATE VIEW impressions AS {impressions}").execute(f"CREATE VIEW clicks AS {clicks}")
+
+
+def _store(database: Any, table: str, batches: Iterator[Any]) -> None:
+    """Batches are pulled here and not by DuckDB, which would bury a reader's message in its own."""
+    first = next(batches)
+    database.from_arrow(pa.Table.from_batches([first.slice(0, 0)])).create(table)
+    database.begin()
+    for batch in chain([first], batches):
+        database.from_arrow(pa.Table.from_batches([batch])).insert_into(table)
+    database.commit()
+
+
+def _check(result: Join, database: Any) -> None:
+    if not result.n_impressions:
+        raise TreeLRError("The impressions file holds no rows. Check that it is the right file.")
+    if result.n_unmatched_clicks and result.n_unmatched_clicks == result.n_clicks - result.n_duplicate_clicks:
+        shown, clicked = (_value(database, f"SELECT min(id) FROM {log}") for log in ("impressions", "clicks"))
+        raise TreeLRError(
+            f"No click has the ID of an impression. An impression's looks like {shown!r}, and a click's like "
+            f"{clicked!r}. Check --id and --click-id, and that both files cover the same time."
+        )
+    if result.n_early_clicks > max(result.n_joined_clicks, 3):
+        raise TreeLRError(
+            f"{result.n_early_clicks:,} clicks are dated before their impressions, and only {result.n_joined_clicks:,} "
+            "fall in the window. Check that both files give times in the same zone, and are in the right order."
+        )
+
+
+def _write(database: Any, write: Callable[[Any], None], last_column: str, which: str, names: list[str]) -> None:
+    query = f"SELECT i.* EXCLUDE (place, id, time_us), {last_column} FROM impressions i JOIN outcomes USING (place)"
+    reader = database.sql(f"{query} WHERE {which} ORDER BY time_us, place").to_arrow_reader(1 << 15)
+    write(reader.schema.empty_table().rename_columns(names))
+    for batch in reader:
+        write(batch.rename_columns(names))

@@ -1,0 +1,236 @@
+"""Update a saved model from a file of new rows, and write it back beside its refreshed, verified graph."""
+
+import copy
+import hashlib
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from treelr_export._format import listing, table, titled
+from treelr_export.data.atomic import replacing
+from treelr_export.data.column_names import listed, search
+from treelr_export.data.model_rows import stream_rows
+from treelr_export.data.tables import TableFile, open_table, reading
+from treelr_export.errors import TreeLRError
+from treelr_export.export.pipeline import Export, export_model
+from treelr_export.graph.metadata import Signature, load_model
+from treelr_export.model.arrays import Array, Dtype, Ints
+from treelr_export.model.columns import Rows
+from treelr_export.model.scorer import Scorer
+from treelr_export.readers.request import Given, load, sample_of
+from treelr_export.training.online.base import check_scorable, column_values
+from treelr_export.training.online.guards import Quality, Tally, UpdateRefused
+from treelr_export.training.online.head import OnlineHead
+from treelr_export.training.online.learners import BOPR
+from treelr_export.training.online.updated import UpdatedModel
+from treelr_export.training.target import class_indices
+
+_PARITY_ROWS = 2000  # of the new rows, checked beside the generated ones
+_FILES_REMEMBERED = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    n_rows: int
+    n_rows_ever: int
+    old: Quality
+    new: Quality  # of each row just before it was learned
+    learner: str
+    rates: tuple[tuple[float, float, float], ...]  # share of the model, leaf rate and ID rate; largest share first
+    n_labels: dict[str, int]  # with a weight of their own, for each ID column
+    overruled: str | None  # why the update would have been refused without `force`
+    output: Path
+    onnx: Path
+    export: Export
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "old": self.old.to_dict(),
+            "new": self.new.to_dict(),
+            "rates": [dict(zip(("share", "leaf_rate", "id_rate"), rate, strict=True)) for rate in self.rates],
+            "output": str(self.output),
+            "onnx": str(self.onnx),
+            "export": self.export.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        def figures(quality: Quality) -> list[str]:
+            return [f"{quality.ne:.4f}", f"{quality.log_loss:.4f}", f"{quality.calibration:.3f}"]
+
+        def rate(share: float, leaves: float, ids: float) -> str:
+            both = (
+                f"{leaves:.3g} for leaves and {ids:.3g} for IDs" if self.n_labels and ids != leaves else f"{leaves:.3g}"
+            )
+            return f"{share:4.0%} at {both}" + " (the model as trained)" * (both == "0")
+
+        most = sorted(self.n_labels, key=self.n_labels.__getitem__, reverse=True)
+        labels = listing([f"{self.n_labels[name]:,} in {name!r}" for name in most], 4)
+        header = "", "NE", "log loss", "calibration"
+        scores = table(header, [["old model", *figures(self.old)], ["new model", *figures(self.new)]]).splitlines()
+        fields = [
+            ("Learned", [f"{self.n_rows:,} rows, {self.n_rows_ever:,} since training, with {self.learner}"]),
+            ("Scored", [*scores, "each row was scored before it was learned"]),
+            ("Prior" if self.learner == BOPR else "Rate", [rate(*own) for own in self.rates if own[0] >= 0.005]),
+            ("Labels", [labels] * bool(self.n_labels)),
+            ("Forced", [self.overruled] if self.overruled else []),
+            *self.export.parity.fields(),
+            ("Wrote", [f"{self.output} and {self.onnx}"]),
+        ]
+        return titled(fields)
+
+
+def update(
+    model: Given,
+    rows: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    onnx: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    learner: str | None = None,
+    rate: float | None = None,
+    max_labels: int | None = None,
+    negative_rate: float = 1.0,
+    dtype: Dtype | None = None,
+    force: bool = False,
+    progress: Callable[[str, float | None], None] = lambda stage, done: None,
+) -> Update:
+    """Learn from `rows` in their order, then write the model to `output` and its graph to `onnx`.
+
+    `negative_rate` is the share of negatives that the rows have kept. Unless `force` is set, `UpdateRefused` is raised
+    for rows that look broken or make the model worse. After any error, the files are as they were.
+    """
+    if not 1e-6 <= negative_rate <= 1:
+        raise TreeLRError(f"--negative-rate is {negative_rate}, but must be the share of negatives kept, such as 0.1.")
+    rows, output, onnx = Path(rows), Path(output), Path(onnx)
+    progress("Loading", None)
+    updated = _updatable(model, output)
+    head = OnlineHead(updated.base_source(), updated.online_)
+    old = head.scorer()
+    head = OnlineHead(head.base, copy.deepcopy(updated.online_), learner=learner, rate=rate, max_labels=max_labels)
+    state, classes = head.state, old.classes or ()
+    if negative_rate < 1 and len(classes) > 2:
+        raise TreeLRError(f"--negative-rate needs two classes, but the model has {len(classes)}. Leave it out.")
+
+    target = target or updated.target_name_
+    file = open_table(rows, header=model.header, hints=[*(c.name for c in old.columns), *([target] if target else [])])
+    target, digest = _target_column(file, old, target), _digest(rows)
+    if (repeat := digest in state.learned_files) and not force:
+        raise _refused(f"The model has already learned from {rows}, or from a file with the same contents.")
+    tally, latest = Tally(len(classes)), None
+    for block, y, done in _labelled_rows(file, head, target):
+        weights = np.where(y == 0, 1 / negative_rate, 1.0)
+        tally.add(y, weights, head.learn(block, y, weights, old=old))
+        latest = block[-_PARITY_ROWS:]
+        progress("Learning", done)
+    if latest is None:
+        raise TreeLRError(f"{rows} holds no rows, so there is nothing to learn. The model is as it was.")
+    if (fault := tally.fault()) and not force:
+        raise _refused(fault)
+
+    state.learned_files = [*state.learned_files, *[digest] * (not repeat)][-_FILES_REMEMBERED:]
+    updated.online_, updated.target_name_ = state, target
+    if not isinstance(updated, UpdatedModel):  # so that `partial_fit` goes on as this update did
+        updated.learner, updated.online_rate = state.learner, state.rate
+    saved = _pickled(updated)
+    frame = pd.DataFrame({i: column_values(old, latest, i) for i in range(len(old.columns))})
+    frame.columns = [column.name for column in old.columns]
+    options: dict[str, Any] = _options_of(onnx, old) | ({"dtype": dtype} if dtype else {})
+    export = export_model(updated, frame, progress=lambda stage: progress(stage, None), **options)
+    # Both are written out before either takes its place, and the graph goes first. A crash between the two leaves the
+    # old learner, so running the same update again writes the same pair.
+    with replacing(output) as pickle_draft:
+        pickle_draft.write_bytes(saved)
+        export = export.save(onnx)
+    n_labels = {old.columns[own.column].name: len(own.cells) for own in state.vocabularies}
+    qualities = tally.qualities()
+    return Update(
+        tally.n_rows, state.n_rows, *qualities, state.learner, _rates(head), n_labels, fault, output, onnx, export
+    )
+
+
+def _updatable(given: Given, output: Path) -> Any:
+    """A `TreeLRClassifier` or an `UpdatedModel` that may be changed."""
+    model, trust = load(given.model, given.trust)
+    if hasattr(model, "base_source") and hasattr(model, "online_"):
+        if any(stated is not None for stated in (given.X, given.expect, given.layout, given.missing)):
+            raise TreeLRError("This model records how it is read. Leave out --data, --expect, --layout and --missing.")
+        return copy.copy(model)
+    if model is not given.model and output.exists():
+        paths = given.model if isinstance(given.model, list | tuple) else [given.model]
+        if any(output.samefile(path) for path in paths):
+            raise TreeLRError(
+                f"{output} is your own model, and an updated one is saved in another form, which your code may not "
+                "read. Choose another name for the output; later updates can replace that file."
+            )
+    sample = None if given.X is None else sample_of(given.X, given.header)
+    expect = given.expected_scores()
+    return UpdatedModel(model, sample=sample, expect=expect, layout=given.layout, missing=given.missing, trust=trust)
+
+
+def _target_column(file: TableFile, scorer: Scorer, target: str | None) -> str:
+    """The stated one, or else the label that `join` writes by default."""
+    if target and search([target], [column.name for column in scorer.columns]) != [None]:
+        raise TreeLRError(f"The model reads column {target!r}, so it cannot be the target. Check --target.")
+    if search([name := target or "click"], file.names) == [None]:
+        missing = f"has no column {target!r}" if target else "has a target that the model does not know by name"
+        raise TreeLRError(f"{file.path} {missing}. Name it with --target. The table has {listed(file.names)}.")
+    return name
+
+
+def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[tuple[Rows, Ints, float]]:
+    """Blocks of rows, their classes, and the share of the file that has been read."""
+    scorer = head.base.scorer
+    classes: Array = np.array(scorer.classes, object)
+    for rows, block in stream_rows(file, scorer.columns, named=head.base.named, beside=[(target, "text")]):
+        if not len(rows):
+            continue
+        with reading(file.path):
+            codes, cells = pd.factorize(block.columns[0].to_pandas())
+            if (codes < 0).any():
+                row = block.rows[codes.argmin()]
+                raise TreeLRError(f"Column {target!r} is empty in row {row}. Label the row, or remove it.")
+            check_scorable(scorer, rows, block.rows)
+            y = class_indices(np.asarray(cells, object), classes)[codes]
+        yield rows, y, block.done
+
+
+def _digest(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _refused(cause: str) -> UpdateRefused:
+    return UpdateRefused(f"The update was refused. {cause}\nNo file was changed. To update all the same, pass --force.")
+
+
+def _pickled(model: Any) -> bytes:
+    try:
+        return pickle.dumps(model, protocol=5)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TreeLRError(f"The model cannot be pickled again ({error}). Define its parts in a module.") from error
+
+
+def _options_of(onnx: Path, scorer: Scorer) -> dict[str, Any]:
+    """How the graph that is being replaced was exported, so that a service finds the same inputs and outputs."""
+    try:
+        signature = Signature.of(proto := load_model(onnx))
+    except TreeLRError:
+        return {}
+    if list(signature.names) != [column.name for column in scorer.columns]:
+        return {}
+    outputs = {name: name in signature.outputs for name in ("leaves", "margin")}
+    return {"dtype": signature.dtype, "plain": not proto.functions, **outputs}
+
+
+def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:
+    shares: dict[tuple[float, float], float] = {}
+    for share, (leaves, ids) in zip(head.shares(), head.candidates, strict=True):
+        key = float(leaves), float(ids if head.state.vocabularies else leaves)
+        shares[key] = shares.get(key, 0) + float(share)
+    return tuple(sorted(((share, *key) for key, share in shares.items() if share), reverse=True))
