@@ -26,7 +26,7 @@ LISTS = [["é", 0.1, BIG], [None, None, None], ["NA", 3, 7]]
         lambda: pd.DataFrame(DATA, dtype=object).astype(NULLABLE).astype("category"),
         lambda: pa.table(DATA).to_pandas(types_mapper=pd.ArrowDtype),
         lambda: pa.table(DATA),
-        lambda: pa.record_batch({name: pa.array(cells).dictionary_encode() for name, cells in DATA.items()}),
+        lambda: pa.record_batch({name: pa.array(values).dictionary_encode() for name, values in DATA.items()}),
         lambda: pl.DataFrame(DATA),
         lambda: pl.DataFrame(DATA).with_columns(pl.col("city").cast(pl.Categorical)),
         lambda: pa.table(DATA).to_pylist(),
@@ -48,13 +48,13 @@ def test_floats_keep_their_precision_and_an_array_is_not_copied():
     np.testing.assert_array_equal(to_rows(mixed, names="ab").numbers, mixed[["a", "b"]].astype(float), strict=True)
 
 
-def test_an_absent_sparse_cell_is_zero_or_what_the_caller_says():
+def test_an_absent_sparse_entry_is_zero_or_what_the_caller_says():
     matrix = scipy.sparse.csr_matrix(([0.0, 2.0], ([0, 1], [0, 1])))
     assert to_rows(matrix, names="ab").numbers.tolist() == [[0, 0], [0, 2]]
     np.testing.assert_array_equal(to_rows(matrix, names="ab", absent=np.nan).numbers, [[0, np.nan], [np.nan, 2]])
 
 
-def test_whole_floats_and_flags_are_spelled_as_labels():
+def test_whole_floats_and_booleans_become_categories():
     frame = pd.DataFrame({"a": [7, np.nan, 2.5], "b": pd.array([True, None, False])})
     assert to_rows(frame, names="ab", text="ab").text.tolist() == [["7", "True"], ["", ""], ["2.5", "False"]]
 
@@ -76,7 +76,7 @@ def test_position_counts_only_where_one_side_has_no_names():
         (pd.DataFrame({"price": pd.to_datetime(["2024-01-31"]), "id": [1]}), "'price' holds a datetime64"),
         (pd.DataFrame({"price": [1, 1], "id": [BIG, None]}), "too large to be an exact ID"),
         (np.array([[1, 2**24]], np.float32), "too large to be an exact ID"),
-        (pa.table({"price": [1], "id": [[1]]}), "'id' holds a ndarray.*expects a label"),
+        (pa.table({"price": [1], "id": [[1]]}), "'id' holds a ndarray.*expects a category"),
         (np.zeros((2, 3)), r"rows of 2 columns, but the input has shape \(2, 3\)"),
         ([1, 2], r"For a single row, pass \[row\]"),
         ([[1, 2], [3]], "rows of 2 columns"),

@@ -12,7 +12,7 @@ import pytest
 
 from treelr_export.data import delimited
 from treelr_export.data.scores import read_scores
-from treelr_export.data.tables import open_table, read_table
+from treelr_export.data.tables import open_table
 from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError
 
@@ -32,6 +32,11 @@ def saved(tmp_path):
         return tmp_path / "rows"
 
     return save
+
+
+def read_table(path, header=None, **options):
+    hints = [name for names in options.values() for name in names]
+    return open_table(path, header=header, hints=hints).read(**options)
 
 
 def zipped(*texts):
@@ -86,7 +91,7 @@ def test_the_header_is_detected(text, names, saved):
     assert open_table(saved(text)).names == names
 
 
-def test_a_doubtful_header_must_be_stated(saved):
+def test_an_ambiguous_header_must_be_stated(saved):
     path = saved("1,oops,3\n4,5,6\n")
     with pytest.raises(TreeLRError, match=r"could be column names or data\. Pass --header or --no-header"):
         open_table(path)
@@ -96,9 +101,9 @@ def test_a_doubtful_header_must_be_stated(saved):
 def test_types_hold_for_the_whole_of_a_long_file(saved, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
     table = open_table(saved("a,b,c\n" + "1,2,3\n" * 200 + "1.5,18446744073709551615,03\n"))
-    shares = []
-    batches = list(table.batches(progress=shares.append))
-    assert len(batches) > 4 and shares == sorted(shares) and shares[-1] == 1
+    fractions = []
+    batches = list(table.batches(progress=fractions.append))
+    assert len(batches) > 4 and fractions == sorted(fractions) and fractions[-1] == 1
     assert {tuple(batch.schema.types) for batch in batches} == {(pa.float64(), pa.string(), pa.string())}
 
 
@@ -108,7 +113,7 @@ def test_floats_are_rounded_correctly(saved):
     assert read_table(saved("\n".join(["x", *cells])))["x"].to_pylist() == list(map(float, cells))
 
 
-def test_text_stays_as_typed_and_known_labels_are_not_missing(saved):
+def test_text_stays_as_typed_and_known_categories_are_not_missing(saved):
     path = saved("a,b,c\nNA,NA,NA\n 1.0 ,7.0,?\n")
     table = read_table(path, text=["a"], labels={"b": ["7"], "c": ["NA"]})
     assert table.to_pydict() == {"a": ["NA", " 1.0 "], "b": [None, "7"], "c": ["NA", None]}

@@ -1,1 +1,13 @@
-"""Frames and tables, in and out."""
+"""Input data and output tables: from a caller's object or a file to `Rows`, and back.
+
+frames        arrays and data frames in memory, to and from `Rows`; imports no table library
+values        the rules for one value: whether it is missing, and which category it is; imports no table library
+column_names  matching a model's column names to a table's
+tables        `open_table`, the one reader of table files; it picks the format and streams typed columns
+delimited     CSV and TSV: bytes to columns of text
+cells         columns of text to numbers, timestamps and categories, whichever format they came from
+model_rows    a table file as a model's input `Rows`
+scores        the file of expected scores that `--expect` names
+writer        CSV, TSV and Parquet output
+atomic        replacing a file atomically
+"""

@@ -1,4 +1,4 @@
-"""Write a file so that a reader, or a crash, meets the old contents or the new, whole."""
+"""Write a file atomically: after a crash, or during a concurrent read, it is entirely old or entirely new."""
 
 import os
 import secrets
@@ -11,33 +11,34 @@ from treelr_export.errors import TreeLRError
 
 
 def spare_inputs(output: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:
+    """Refuse an output path that is the same file as one of the inputs."""
     if output.exists() and any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
         raise TreeLRError(f"{output} is also an input, and would be lost. Choose another name for the output.")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write. It takes the place of `path` if the block ends without an error."""
+    """Yield a temporary path to write. It replaces `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise TreeLRError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
-    draft = target.with_name(f".{secrets.token_hex(6)}.{target.name[-200:]}")
+    temporary = target.with_name(f".{secrets.token_hex(6)}.{target.name[-200:]}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
+        temporary.touch()
         if target.exists():
-            shutil.copymode(target, draft)
-        yield draft
-        with draft.open("rb+") as written:
+            shutil.copymode(target, temporary)
+        yield temporary
+        with temporary.open("rb+") as written:
             os.fsync(written.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
-        raise TreeLRError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+        raise TreeLRError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
     finally:
-        if draft.exists():
-            draft.unlink()
+        if temporary.exists():
+            temporary.unlink()
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(data)
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)

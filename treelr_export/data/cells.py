@@ -1,183 +1,258 @@
-"""What the cells of a text table mean: missing values, numbers however they are spelled, and labels."""
+"""Convert columns of text to numbers, timestamps and categories, and infer which of these a column holds.
 
-import re
-import unicodedata
+Arrow's cast parses every number. The patterns here first remove what it does not accept: thousands separators,
+currency signs and accounting negatives. Types are inferred from all rows, where Arrow's streaming reader uses only
+its first block, and reads the ID 007 as 7.
+"""
+
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from treelr_export.data.values import MISSING, category_of_cell, similar_category
 from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Ints
 
-Cells: TypeAlias = Any  # an Arrow array of strings
-Mark: TypeAlias = Literal[".", ","]
+Cells: TypeAlias = pa.StringArray
+DecimalMark: TypeAlias = Literal[".", ","]
 
-MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N")
-_NO_NUMBER = (*MISSING, "na", "Null", "none", "-", "\u2013", "\u2014", ".")  # these may be labels, but never numbers
-_GAPS = " '\u00a0\u202f\u2019"  # between groups of three digits
+_MISSING_NUMBER = (*MISSING, "na", "Null", "none", "-", "\u2013", "\u2014", ".")  # missing in a column of numbers
+_DIGIT_SEPARATORS = " '\u00a0\u202f\u2019"  # between groups of three digits
 _CURRENCY = "$€£¥"
-_MOST_CATEGORIES = 1000
 _BOOLEAN = r"(?i)^(true|false)$"
-_WHOLE_FLOAT = re.compile(r"^(-?\d{1,15})[.,]0+$")  # pandas writes 7 as 7.0 in a column with gaps
+_INTEGER = r"^[+-]?\d+$"
+_YEAR_LAST = r"^(?P<first>\d{1,2})[./-] ?(?P<second>\d{1,2})[./-] ?(?P<year>\d{4}|\d{2})\b"
+_HAS_YEAR = r"\d{4}|\d[ -][A-Za-z]{3,9}[ -]\d\d"  # without one, a parser would fill in today's date
+_DATE_ADVICE = "Write dates as 2024-01-31 or 2024-01-31 17:45:00."
 
 
 def _number_pattern(decimal: str, group: str) -> str:
-    """Also as a ledger writes it: with a currency sign, and a negative in brackets or with the minus last."""
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_GAPS}]\d{{3}})+)"
+    """A number, also in accounting style: with a currency sign, and negative by brackets or a trailing minus."""
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_DIGIT_SEPARATORS}]\d{{3}})+)"
     digits = rf"(({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?|inf|infinity)"
     amount = rf"([{_CURRENCY}] ?-?{digits}|{digits}([ \x{{a0}}]?[{_CURRENCY}])?)"
     return rf"(?i)^([+\-\x{{2212}}]?{amount}|\({amount}\)|{amount}-)$"
 
 
-_NUMBER: dict[Mark, str] = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_NUMBER: dict[DecimalMark, str] = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where some cells came from, for messages."""
+class CellLocation:
+    """The column name and row numbers of some cells, for messages."""
 
     column: str
-    rows: Any  # int, (n_cells,); counted from 1, below the header
+    rows: Ints  # (n_cells,); counted from 1, below the header
 
-    def holds(self, cells: Cells, where: Any) -> str:
-        """Names the first cell for which `where` is true."""
-        index = pc.index(where, True).as_py()
+    def describe_first(self, cells: Cells, mask: pa.BooleanArray) -> str:
+        """The start of a message that names the first cell for which `mask` is true."""
+        index = pc.index(mask, True).as_py()
         return f"Column {self.column!r} holds {cells[index].as_py()[:60]!r} in row {self.rows[index]}"
 
 
 @dataclass(frozen=True)
 class Decimals:
-    """What the rest of a file says of its decimal mark."""
+    """The decimal mark that the first rows of a file show, if any."""
 
-    mark: Mark | None = None
-    doubt_points: bool = False  # where semicolons separate the cells, 1.234 may well be a whole number
+    mark: DecimalMark | None = None
+    doubt_points: bool = False  # in a file separated by semicolons, 1.234 may mean 1234
 
 
-def _without(cells: Cells, markers: Collection[str]) -> Cells:
+def _to_null(cells: Cells, markers: Collection[str]) -> Cells:
     return pc.if_else(pc.is_in(cells, pa.array(markers, cells.type)), None, cells)
 
 
-def matches(cells: Cells, pattern: str) -> Any:
+def matches(cells: Cells, pattern: str) -> pa.BooleanArray:
     return pc.match_substring_regex(cells, pattern)
 
 
-def anywhere(where: Any) -> bool:
-    return bool(pc.any(where).as_py())
+def any_true(mask: pa.BooleanArray) -> bool:
+    return bool(pc.any(mask).as_py())
 
 
-def present(cells: Cells) -> Cells:
-    """Trimmed cells of a column of numbers or times, null where they are missing."""
-    return _without(pc.utf8_trim_whitespace(cells), _NO_NUMBER)
+def trimmed(cells: Cells) -> Cells:
+    """Strip whitespace in a column of numbers or times, and turn missing values into null."""
+    return _to_null(pc.utf8_trim_whitespace(cells), _MISSING_NUMBER)
 
 
-def is_number(cells: Cells) -> Any:
+def is_number(cells: Cells) -> pa.BooleanArray:
     return pc.or_(matches(cells, _NUMBER["."]), matches(cells, _NUMBER[","]))
 
 
-def marks_shown(cells: Cells) -> list[Mark]:
-    """The decimal marks that some cell cannot be read without."""
+def decimal_marks(cells: Cells) -> list[DecimalMark]:
+    """Each decimal mark that is the only valid reading of at least one cell."""
     point, comma = matches(cells, _NUMBER["."]), matches(cells, _NUMBER[","])
-    only: dict[Mark, Any] = {".": pc.and_not(point, comma), ",": pc.and_not(comma, point)}
-    return [mark for mark, where in only.items() if anywhere(where)]
+    requires: dict[DecimalMark, pa.BooleanArray] = {".": pc.and_not(point, comma), ",": pc.and_not(comma, point)}
+    return [mark for mark, mask in requires.items() if any_true(mask)]
 
 
-def to_numbers(cells: Cells, place: Place, decimals: Decimals, kind: Any = None) -> Any:
-    """Correctly rounded float64, or the integer type `kind`. Null where a cell is missing."""
-    kind = kind or pa.float64()
+def to_numbers(cells: Cells, location: CellLocation, decimals: Decimals, dtype: pa.DataType) -> pa.Array:
+    """Parse as int64 or correctly rounded float64. Null where a cell is missing."""
     if decimals.mark == "." or (decimals.mark is None and not decimals.doubt_points):
-        for tidied in (False, True):
+        for trim in (False, True):
             try:
-                plain = present(cells) if tidied else cells
-                plain.slice(0, 64).cast(kind)  # a failing cast is slow, so try a few cells first
-                numbers = plain.cast(kind)
-                return pc.if_else(nan, None, numbers) if anywhere(nan := pc.is_nan(numbers)) else numbers
+                plain = trimmed(cells) if trim else cells
+                plain.slice(0, 64).cast(dtype)  # a failing cast is slow, so try a few cells first
+                numbers = plain.cast(dtype)
+                is_nan = pc.is_nan(numbers)
+                return pc.if_else(is_nan, None, numbers) if any_true(is_nan) else numbers
             except pa.ArrowInvalid:
                 continue
-    cells = present(cells)
-    if anywhere(flags := matches(cells, _BOOLEAN)):
-        cells = pc.if_else(flags, pc.if_else(matches(cells, "^[tT]"), "1", "0"), cells)
-    mark = _mark(cells, place, decimals)
-    if anywhere(wrong := pc.invert(matches(cells, _NUMBER[mark]))):
+    cells = trimmed(cells)
+    is_boolean = matches(cells, _BOOLEAN)
+    if any_true(is_boolean):
+        cells = pc.if_else(is_boolean, pc.if_else(matches(cells, "^[tT]"), "1", "0"), cells)
+    mark = _decimal_mark(cells, location, decimals)
+    invalid = pc.invert(matches(cells, _NUMBER[mark]))
+    if any_true(invalid):
         raise TreeLRError(
-            f"{place.holds(cells, wrong)}, but a number is expected. Fix the cell, or leave it empty if it is missing."
+            f"{location.describe_first(cells, invalid)}, but a number is expected. "
+            "Fix the cell, or leave it empty if it is missing."
         )
-    cells = pc.replace_substring_regex(cells, rf"^\+|[{_GAPS}{_CURRENCY}{',' if mark == '.' else '.'}]", "")
+    thousands = "," if mark == "." else "."
+    cells = pc.replace_substring_regex(cells, rf"^\+|[{_DIGIT_SEPARATORS}{_CURRENCY}{thousands}]", "")
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
-    return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(kind)
+    return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(dtype)
 
 
-def _mark(cells: Cells, place: Place, decimals: Decimals) -> Mark:
-    shown = marks_shown(cells)
+def _decimal_mark(cells: Cells, location: CellLocation, decimals: Decimals) -> DecimalMark:
+    shown = decimal_marks(cells)
     if len(shown) == 1:
         return shown[0]
     if shown or decimals.mark:
         return decimals.mark or "."
-    doubtful = pc.and_(is_number(cells), matches(cells, "[.,]" if decimals.doubt_points else ","))
-    if anywhere(doubtful):
+    ambiguous = pc.and_(is_number(cells), matches(cells, "[.,]" if decimals.doubt_points else ","))
+    if any_true(ambiguous):
         raise TreeLRError(
-            f"{place.holds(cells, doubtful)}, and nothing in the file shows whether that mark is for decimals or "
-            "thousands. Save the file with commas between cells, decimal points and no thousands separators."
+            f"{location.describe_first(cells, ambiguous)}, and nothing in the file shows whether that mark is for "
+            "decimals or thousands. Save the file with commas between cells, decimal points and no thousands "
+            "separators."
         )
     return "."
 
 
-def is_formula(cells: Cells) -> Any:
-    """Whether a spreadsheet would run a cell, or would but for apostrophes before it."""
-    signed_number = r"^'*\s*[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
-    return pc.and_not(matches(cells, r"(?s)^'*(\s*[=+\-@].|[\t\r])"), matches(cells, signed_number))
-
-
-def guard_formulas(cells: Cells) -> Cells:
-    """Put an apostrophe before what a spreadsheet would run, so that it stays text."""
-    if not anywhere(matches(cells, r"^['\s=+\-@]")):
-        return cells
-    return pc.if_else(is_formula(cells), pc.binary_join_element_wise("'", cells, ""), cells)
-
-
-def unguard_formulas(cells: Cells) -> Cells:
-    """The inverse of `guard_formulas`."""
-    if not anywhere(guarded := pc.starts_with(cells, "'")):
-        return cells
-    return pc.if_else(pc.and_(guarded, is_formula(cells)), pc.utf8_slice_codeunits(cells, 1), cells)
-
-
 def as_typed(cells: Cells) -> Cells:
-    return _without(cells, [""])
+    """Unchanged text, in which only an empty cell is missing."""
+    return _to_null(cells, [""])
 
 
-def _loosely(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+def to_categories(cells: Cells, location: CellLocation, known: frozenset[str] = frozenset()) -> Cells:
+    """`category_of_cell` for each cell. Refuses a near miss of a `known` category, which could be a typo or new."""
 
-
-@lru_cache(maxsize=256)
-def _by_loose_spelling(known: frozenset[str]) -> dict[str, str]:
-    """Nothing for many labels that use both cases: those are IDs, and two may well differ in case alone."""
-    if len(known) > _MOST_CATEGORIES and (text := "".join(known)) not in (text.lower(), text.upper()):
-        return {}
-    return {_loosely(label): label for label in sorted(known)}
-
-
-def to_labels(cells: Cells, place: Place, known: frozenset[str] = frozenset()) -> Cells:
-    """Trimmed text with composed accents, or null. A cell among the `known` labels stays as it is, even `NA`."""
-
-    def label(cell: str) -> str | None:
-        if cell in known:
-            return cell
-        tidy = unicodedata.normalize("NFC", cell.strip()).replace("\u00a0", " ")
-        flags = (tidy.title(), tidy.lower(), tidy.upper()) if tidy.lower() in ("true", "false") else ()
-        spellings = (cell.strip(), tidy, _WHOLE_FLOAT.sub(r"\1", tidy), *flags) if known else ()
-        found = next((spelling for spelling in spellings if spelling in known), None if tidy in MISSING else tidy)
-        if known and found and found not in known and (like := _by_loose_spelling(known).get(_loosely(found))):
+    def convert(cell: str) -> str | None:
+        category = category_of_cell(cell, known)
+        if known and category and category not in known and (similar := similar_category(category, known)):
             raise TreeLRError(
-                f"{place.holds(cells, pc.equal(cells, cell))}, which the model does not know, though it knows "
-                f"{like!r}. Spell it that way. If it is another label, pass Parquet, whose text is taken as it is."
+                f"{location.describe_first(cells, pc.equal(cells, cell))}, which the model does not know, though it "
+                f"knows {similar!r}. Spell it that way. If it is a new category, pass Parquet, whose text is taken "
+                "as it is."
             )
-        return found
+        return category
 
     if not known and pc.all(pc.string_is_ascii(cells)).as_py():
-        return _without(pc.utf8_trim_whitespace(cells), MISSING)
+        return _to_null(pc.utf8_trim_whitespace(cells), MISSING)
     encoded = cells.dictionary_encode()
-    return pa.array(map(label, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+    return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+
+
+class TypeInference:
+    """Infers a column's type. Call `update` with every block, and then `dtype`."""
+
+    def __init__(self) -> None:
+        self._n_numbers = self._n_words = 0  # distinct cells, summed over the blocks
+        self._n_cells = self._n_word_cells = 0
+        self._first_word = ""
+        self._all_integers = True
+        self._all_percentages = True
+        self._is_id = False
+
+    def update(self, cells: Cells, location: CellLocation) -> None:
+        cells = trimmed(cells)
+        distinct = pc.unique(cells).drop_null()
+        words = distinct.filter(pc.invert(is_number(distinct)))
+        self._n_numbers += len(distinct) - len(words)
+        self._n_words += len(words)
+        self._n_cells += len(cells) - cells.null_count
+        if len(words):
+            is_word = pc.is_in(cells, words)
+            self._n_word_cells += pc.sum(is_word).as_py()
+            self._first_word = self._first_word or location.describe_first(cells, is_word)
+        self._all_percentages &= not any_true(pc.invert(matches(words, r"^-?[\d.,]+\pZ?%$")))
+        self._all_integers &= not any_true(pc.invert(matches(distinct, _INTEGER)))
+        self._is_id |= any_true(matches(distinct, r"^0\d"))
+        long = distinct.filter(matches(distinct, r"^[+-]?\d{19,}$")).to_pylist()
+        self._is_id |= any(len(cell) > 20 or abs(int(cell)) >= 2**63 for cell in long)
+
+    def dtype(self) -> pa.DataType:
+        """int64, float64 or string. Integers with leading zeros, or too long for int64, are IDs and stay text."""
+        if not self._n_words:
+            if self._all_integers and self._n_numbers:
+                return pa.string() if self._is_id else pa.int64()
+            return pa.float64()
+        if self._all_percentages and self._n_words >= 10:
+            raise TreeLRError(
+                f"{self._first_word}, a percentage. Save the column as plain numbers, in the scale that the model will "
+                "receive, or declare it an ID column."
+            )
+        few_words = self._n_word_cells == 1 or self._n_numbers >= 10 * self._n_words
+        if few_words and self._n_cells >= 20 * self._n_word_cells and not self._is_id:
+            raise TreeLRError(
+                f"{self._first_word}, but nearly all its other cells are numbers. Fix the cell, leave it empty if "
+                "it is missing, or declare the column an ID column."
+            )
+        return pa.string()
+
+
+class TimeTypeInference(TypeInference):
+    """Also infers whether the day or the month comes first. Plain numbers, such as epoch seconds, stay numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_dates = self._day_first = self._month_first = False
+        self._ambiguous_date = ""  # describes the first date whose day and month could be swapped
+
+    def update(self, cells: Cells, location: CellLocation) -> None:
+        super().update(cells, location)
+        cells = trimmed(cells)
+        self._has_dates |= any_true(pc.invert(is_number(cells)))
+        parts = pc.extract_regex(cells, _YEAR_LAST)
+        first, second = (pc.struct_field(parts, name).cast(pa.int64()) for name in ("first", "second"))
+        self._day_first |= any_true(pc.greater(first, 12))
+        self._month_first |= any_true(pc.greater(second, 12))
+        differ = pc.not_equal(first, second)
+        if not self._ambiguous_date and any_true(differ):
+            self._ambiguous_date = location.describe_first(cells, differ)
+
+    def dtype(self) -> pa.DataType:
+        if not self._has_dates:
+            return pa.int64() if self._all_integers else pa.float64()
+        if self._ambiguous_date and self._day_first == self._month_first:
+            raise TreeLRError(
+                f"{self._ambiguous_date}, and the column does not settle whether day or month is first. {_DATE_ADVICE}"
+            )
+        return pa.timestamp("us")
+
+    def to_times(self, cells: Cells, location: CellLocation) -> pa.TimestampArray:
+        """Timestamps; those with a time zone are converted to UTC."""
+        import pandas as pd
+
+        cells = trimmed(cells)
+        distinct = pc.unique(cells).drop_null()
+        strings = pd.Series(distinct.to_pylist(), dtype=object)
+        times = pd.to_datetime(strings, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+        year_last = matches(distinct, _YEAR_LAST).to_numpy(zero_copy_only=False)
+        has_year = matches(distinct, _HAS_YEAR).to_numpy(zero_copy_only=False)
+        other_format = times.isna() & has_year & ~year_last
+        for subset, day_first in ((year_last, self._day_first), (other_format, False)):
+            with warnings.catch_warnings(action="ignore"):
+                parsed = pd.to_datetime(strings[subset], format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+            times[subset] = parsed.dt.as_unit("us")
+        result = pa.array(times.dt.tz_localize(None), pa.timestamp("us")).take(pc.index_in(cells, distinct))
+        invalid = pc.or_(pc.and_(result.is_null(), cells.is_valid()), is_number(cells))
+        if any_true(invalid):
+            raise TreeLRError(f"{location.describe_first(cells, invalid)}, which is not a date. {_DATE_ADVICE}")
+        return result

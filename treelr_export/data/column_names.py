@@ -5,15 +5,16 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from treelr_export._format import listing
 from treelr_export.errors import TreeLRError
 
 
 def loosely(name: str) -> str:
-    """A name without the differences that saving and typing bring. LightGBM stores `a b` as `a_b`."""
+    """Normalize a name's letter case, accents, spaces and underscores. LightGBM stores `a b` as `a_b`."""
     return "_".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, lambda name: name.replace(" ", "_"), loosely)
+_NORMALIZERS: tuple[Callable[[str], str], ...] = (str, lambda name: name.replace(" ", "_"), loosely)
 
 
 def numbered(n_columns: int) -> tuple[str, ...]:
@@ -21,51 +22,53 @@ def numbered(n_columns: int) -> tuple[str, ...]:
     return tuple(map(str, range(n_columns)))
 
 
-def search(wanted: Sequence[str], found: Sequence[str]) -> list[int | None]:
-    """The place of each wanted name, or None. The closest spelling wins, and no column serves two names."""
-    places: dict[str, int] = {}
-    for spell in _SPELLINGS:
-        if not (pending := [name for name in dict.fromkeys(wanted) if name not in places]):
+def search(wanted: Sequence[str], available: Sequence[str]) -> list[int | None]:
+    """The index of each wanted name, or None. The most exact match wins, and no column matches two names."""
+    indices: dict[str, int] = {}
+    for normalize in _NORMALIZERS:
+        pending = [name for name in dict.fromkeys(wanted) if name not in indices]
+        if not pending:
             break
-        free, taken = defaultdict(list), set(places.values())
-        for place, name in enumerate(found):
-            if place not in taken:
-                free[spell(name)].append(place)
+        free = defaultdict(list)
+        taken = set(indices.values())
+        for index, name in enumerate(available):
+            if index not in taken:
+                free[normalize(name)].append(index)
         for name in pending:
-            matches = free.pop(spell(name), [])
+            matches = free.pop(normalize(name), [])
             if len(matches) > 1:
                 raise TreeLRError(
-                    f"Column {name!r} could be any of {listed([found[place] for place in matches])}. "
+                    f"Column {name!r} could be any of {listed([available[index] for index in matches])}. "
                     "Rename or remove all but one."
                 )
             if matches:
-                places[name] = matches[0]
-    return [places.get(name) for name in wanted]
+                indices[name] = matches[0]
+    return [indices.get(name) for name in wanted]
 
 
-def find_columns(wanted: Sequence[str], found: Sequence[str]) -> list[int]:
-    """The place of each wanted name. Refuses if one is missing."""
-    places = search(wanted, found)
-    if missing := [name for name, place in zip(wanted, places, strict=True) if place is None]:
-        close = difflib.get_close_matches(missing[0], [name for name in found if name not in wanted], 1, 0.75)
+def find_columns(wanted: Sequence[str], available: Sequence[str]) -> list[int]:
+    """The index of each wanted name. Raises if one is missing."""
+    indices = search(wanted, available)
+    missing = [name for name, index in zip(wanted, indices, strict=True) if index is None]
+    if missing:
+        unused = [name for name in available if name not in wanted]
+        similar = difflib.get_close_matches(missing[0], unused, n=1, cutoff=0.75)
+        subject = f"Columns {listed(missing)} are" if len(missing) > 1 else f"Column {listed(missing)} is"
+        advice = f"Is {similar[0]!r} meant to be {missing[0]!r}?" if similar else "Add or rename what is missing."
+        raise TreeLRError(f"{subject} missing. The table has {listed(available)}. {advice}")
+    return [index for index in indices if index is not None]
+
+
+def model_columns(wanted: Sequence[str], available: Sequence[str], *, named: bool) -> list[int]:
+    """The index of each model column: by name, or by position if one side has no names and the counts are equal."""
+    if named and tuple(available) != numbered(len(available)):
+        return find_columns(wanted, available)
+    indices = [index for index in search(wanted, available) if index is not None]
+    if len(indices) == len(wanted):
+        return indices
+    if len(available) != len(wanted):
         raise TreeLRError(
-            f"{'Columns' if missing[1:] else 'Column'} {listed(missing)} {'are' if missing[1:] else 'is'} missing. "
-            f"The table has {listed(found)}. "
-            + (f"Is {close[0]!r} meant to be {missing[0]!r}?" if close else "Add or rename what is missing.")
-        )
-    return [place for place in places if place is not None]
-
-
-def model_columns(wanted: Sequence[str], found: Sequence[str], *, named: bool) -> list[int]:
-    """Where a model's columns are: by name, or by position if one side has no names and the counts are equal."""
-    if named and tuple(found) != numbered(len(found)):
-        return find_columns(wanted, found)
-    places = [place for place in search(wanted, found) if place is not None]
-    if len(places) == len(wanted):
-        return places
-    if len(found) != len(wanted):
-        raise TreeLRError(
-            f"The model reads {len(wanted)} columns, but the table has {len(found)}, and the "
+            f"The model reads {len(wanted)} columns, but the table has {len(available)}, and the "
             f"{'table' if named else 'model'} has no column names to match. "
             f"Give only the model's columns, in its order{': ' + listed(wanted) if named else ''}."
         )
@@ -73,5 +76,5 @@ def model_columns(wanted: Sequence[str], found: Sequence[str], *, named: bool) -
 
 
 def listed(names: Sequence[str], limit: int = 12) -> str:
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(repr(name[:60]) for name in names[:limit]) + more if names else "no columns"
+    """Quoted names for a message."""
+    return listing([repr(name[:60]) for name in names], limit) if names else "no columns"

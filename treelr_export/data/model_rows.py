@@ -21,17 +21,19 @@ def stream_rows(
     beside: Sequence[tuple[str, Kind]] = (),
     ids: Sequence[CategoryIds] = (),
 ) -> Iterator[tuple[Rows, Block]]:
-    """Blocks of rows in constant memory, each with the columns `beside` them, such as IDs or a target."""
-    extra = list(zip(table.find(name for name, _ in beside), (kind for _, kind in beside), strict=True))
+    """Stream the model's rows in constant memory. Each block comes with the `beside` columns, such as a target."""
+    extra_names = table.find(name for name, _ in beside)
+    extra = [(name, kind) for name, (_, kind) in zip(extra_names, beside, strict=True)]
     with reading(table.path):
-        found = _match([column.name for column in columns], table, named, {name for name, _ in extra})
+        names = _match([column.name for column in columns], table, named, extra_names)
     kinds: list[Kind] = [frozenset(column.categories or ()) if column.is_text else "numbers" for column in columns]
-    text = {name for name, column in zip(found, columns, strict=True) if column.is_text}
-    for block in table.blocks([*zip(found, kinds, strict=True), *extra]):
-        batch = pa.RecordBatch.from_arrays(block.columns[: len(found)], found)
+    text = {name for name, column in zip(names, columns, strict=True) if column.is_text}
+    for block in table.blocks([*zip(names, kinds, strict=True), *extra]):
+        batch = pa.RecordBatch.from_arrays(block.columns[: len(names)], names)
+        first_row = int(block.rows[0]) if len(batch) else 1
         with reading(table.path):
-            rows = to_rows(batch, names=found, text=text, ids=ids, first_row=int(block.rows[0]) if len(batch) else 1)
-        yield rows, Block(block.columns[len(found) :], block.rows, block.done)
+            rows = to_rows(batch, names=names, text=text, ids=ids, first_row=first_row)
+        yield rows, Block(block.columns[len(names) :], block.rows, block.done)
 
 
 def read_rows(
@@ -44,11 +46,11 @@ def read_rows(
 
 
 def _match(wanted: Sequence[str], table: TableFile, named: bool, others: Collection[str]) -> list[str]:
-    """The file's name for each column. Where position decides, columns with another purpose do not count."""
+    """The file's name for each column. Matching by position skips `others` and the table's `fillers`."""
     names = list(table.names)
     others = {*others, *table.fillers}
     rest = [name for name in names if name not in others]
     unnamed = not named or (table.names == numbered(len(names)) and not set(wanted) <= set(names))
     if unnamed and len(rest) == len(wanted):
-        return [rest[place] for place in model_columns(wanted, rest, named=False)]
-    return [names[place] for place in model_columns(wanted, names, named=named)]
+        return [rest[index] for index in model_columns(wanted, rest, named=False)]
+    return [names[index] for index in model_columns(wanted, names, named=named)]

@@ -1,4 +1,4 @@
-"""Scores that the user's own code gave, to check a model against."""
+"""Read the scores that the user's code produced, to check a model against them."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ _SCORE_PREFIXES = ("probability", "prediction")  # what the predict command writ
 def read_scores(path: str | os.PathLike[str], *, n_rows: int | None = None) -> Array:
     """Floats, (n_rows, n_columns), from a table or a .npy file.
 
-    Give the number of rows that were scored: it tells a header of class numbers, such as `0,1`, from a row.
+    `n_rows` is the number of rows that were scored. It tells a header of class numbers, such as `0,1`, from data.
     """
     path = Path(path)
     with reading(path), path.open("rb") as file:

@@ -1,4 +1,8 @@
-"""The one table reader: CSV, TSV and Parquet, whole or a block at a time."""
+"""Read a table file, whole or a block at a time.
+
+`open_table` picks the format, and `TableFile._raw_blocks` streams that format's columns as they are stored. Selecting
+columns, inferring types and converting text come after it, and serve every format.
+"""
 
 import os
 import zipfile
@@ -14,24 +18,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from treelr_export.data import cells
+from treelr_export.data.cells import TimeTypeInference, TypeInference
 from treelr_export.data.column_names import find_columns
-from treelr_export.data.delimited import NOT_UTF8, Block, read_blocks, read_head
-from treelr_export.data.dialect import Dialect, sniff
-from treelr_export.data.survey import Survey, TimeSurvey
+from treelr_export.data.delimited import NOT_UTF8, Block, Dialect, read_blocks, read_head, sniff
 from treelr_export.errors import TreeLRError
 
-Progress: TypeAlias = Callable[[float], None]  # called with the share done, from 0 to 1
-Kind: TypeAlias = Literal["any", "text", "numbers", "times"] | frozenset[str]  # or the labels that a model knows
+Progress: TypeAlias = Callable[[float], None]  # called with the fraction done, from 0 to 1
+Kind: TypeAlias = Literal["any", "text", "numbers", "times"] | frozenset[str]  # or the categories that a model knows
 _PARQUET_BLOCK_CELLS = 1 << 20
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong with a file into one message that names it."""
+    """Turn any error from reading a file into a `TreeLRError` that names the file."""
     try:
         yield
     except TreeLRError as error:
-        raise TreeLRError(f"{path}: {error}") from error
+        raise TreeLRError(f"{path}: {error.message}") from error
     except UnicodeDecodeError as error:
         raise TreeLRError(f"{path}: {NOT_UTF8}") from error
     except (OSError, EOFError, NotImplementedError, pa.ArrowException, zipfile.BadZipFile, zlib.error) as error:
@@ -54,14 +57,14 @@ class TableFile:
 
     @property
     def fillers(self) -> set[str]:
-        """Columns that only saving added: pandas' row numbers, and an empty one after each line's last separator."""
+        """Columns that hold no data: pandas' index, and the empty column after a trailing separator."""
         padding = self.names[-1:] if self.dialect and self.dialect.last_is_empty else ()
         return {"Unnamed: 0", "__index_level_0__", *padding}
 
     def find(self, names: Iterable[str]) -> list[str]:
-        """The file's own spelling of each name."""
+        """Each name as the file spells it."""
         with reading(self.path):
-            return [self.names[place] for place in find_columns(list(names), self.names)]
+            return [self.names[index] for index in find_columns(list(names), self.names)]
 
     def read(self, columns: Sequence[str] | None = None, **options: Any) -> pa.Table:
         """The whole table. The options are those of `batches`."""
@@ -81,99 +84,104 @@ class TableFile:
 
         Text that is named in `text` stays as typed, in `numbers` becomes float64, and in `times` timestamps (or
         numbers, if it is all numbers). A column in `labels` is text in which a marker such as NA is missing unless
-        it is one of those labels. Other columns of a CSV file become int64, float64 or text, which takes a pass over
-        the file. Parquet columns that are not text keep their type. Columns come named as they were asked for.
+        it is a listed value. Other columns of a CSV file become int64, float64 or text, which takes a pass over
+        the file. Parquet columns that are not text keep their type. Columns are named as in `columns`.
         """
         labels = labels or {}
         kinds: dict[str, Kind] = dict.fromkeys(self.find(numbers), "numbers")
         kinds.update(zip(self.find(labels), map(frozenset, labels.values()), strict=True))
         kinds.update(dict.fromkeys(self.find(text), "text"))
         kinds.update(dict.fromkeys(self.find(times), "times"))
-        asked = list(self.names if columns is None else columns)
-        for block in self.blocks([(name, kinds.get(name, "any")) for name in self.find(asked)]):
-            yield pa.RecordBatch.from_arrays(block.columns, asked)
+        requested = list(self.names if columns is None else columns)
+        for block in self.blocks([(name, kinds.get(name, "any")) for name in self.find(requested)]):
+            yield pa.RecordBatch.from_arrays(block.columns, requested)
             if progress:
                 progress(block.done)
 
     def blocks(self, wanted: Sequence[tuple[str, Kind]]) -> Iterator[Block]:
-        """Each wanted column, read as its kind, with the rows' numbers. Names are in the file's own spelling."""
+        """Each wanted column, read as its kind, with the rows' numbers. Names must be as `find` returns them."""
         names = [name for name, _ in wanted]
         with reading(self.path):
-            surveys = self._survey(wanted)
-            readers = [self._reader(kind, surveys.get(index)) for index, (_, kind) in enumerate(wanted)]
+            inferences = self._infer_types(wanted)
+            converters = [self._converter(kind, inferences.get(index)) for index, (_, kind) in enumerate(wanted)]
             for block in self._raw_blocks(names):
                 columns = [
-                    read(column, cells.Place(name, block.rows)) if column.type == pa.string() else column
-                    for column, name, read in zip(block.columns, names, readers, strict=True)
+                    convert(column, cells.CellLocation(name, block.rows)) if column.type == pa.string() else column
+                    for column, name, convert in zip(block.columns, names, converters, strict=True)
                 ]
                 yield replace(block, columns=columns)
 
-    def _survey(self, wanted: Sequence[tuple[str, Kind]]) -> dict[int, Survey]:
-        """One pass over the columns whose type has to be found out."""
-        surveys = {
-            index: TimeSurvey() if kind == "times" else Survey()
+    def _infer_types(self, wanted: Sequence[tuple[str, Kind]]) -> dict[int, TypeInference]:
+        """One pass over the columns whose type must be inferred."""
+        inferences = {
+            index: TimeTypeInference() if kind == "times" else TypeInference()
             for index, (_, kind) in enumerate(wanted)
             if kind == "times" or (kind == "any" and self.dialect)
         }
-        names = [wanted[index][0] for index in surveys]
-        for block in self._raw_blocks(names) if surveys else ():
-            for survey, name, column in zip(surveys.values(), names, block.columns, strict=True):
+        names = [wanted[index][0] for index in inferences]
+        for block in self._raw_blocks(names) if inferences else ():
+            for inference, name, column in zip(inferences.values(), names, block.columns, strict=True):
                 if column.type == pa.string():
-                    survey.see(column, cells.Place(name, block.rows))
-        return surveys
+                    inference.update(column, cells.CellLocation(name, block.rows))
+        return inferences
 
-    def _reader(self, kind: Kind, survey: Survey | None) -> Callable[[cells.Cells, cells.Place], Any]:
-        found = survey.kind() if survey else pa.float64() if kind == "numbers" else pa.string()
-        if isinstance(survey, TimeSurvey) and pa.types.is_timestamp(found):
-            return survey.to_times
-        if found != pa.string():
+    def _converter(
+        self, kind: Kind, inference: TypeInference | None
+    ) -> Callable[[cells.Cells, cells.CellLocation], pa.Array]:
+        """The function that converts one text column of each block."""
+        declared = pa.float64() if kind == "numbers" else pa.string()
+        dtype = inference.dtype() if inference else declared
+        if isinstance(inference, TimeTypeInference) and pa.types.is_timestamp(dtype):
+            return inference.to_times
+        if dtype != pa.string():
             decimals = self.dialect.decimals if self.dialect else cells.Decimals(".")
-            return lambda column, place: cells.to_numbers(column, place, decimals, found)
-        if not self.dialect:  # Parquet has nulls of its own, so its text means what it says
-            return lambda column, place: column
+            return lambda column, location: cells.to_numbers(column, location, decimals, dtype)
+        if not self.dialect:  # Parquet stores nulls, so no text in it stands for a missing value
+            return lambda column, location: column
         if kind == "text":
-            return lambda column, place: cells.as_typed(column)
-        return lambda column, place: cells.to_labels(
-            column, place, kind if isinstance(kind, frozenset) else frozenset()
-        )
+            return lambda column, location: cells.as_typed(column)
+        known = kind if isinstance(kind, frozenset) else frozenset()
+        return lambda column, location: cells.to_categories(column, location, known)
 
     def _raw_blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        """At least one block of the named columns, unconverted."""
         distinct = list(dict.fromkeys(names))
-        places = dict(zip(distinct, find_columns(distinct, self.names), strict=True))  # refuses a repeated name
+        indices = dict(zip(distinct, find_columns(distinct, self.names), strict=True))  # refuses a repeated name
         if self.dialect is None:
             yield from _parquet_blocks(self.path, names)
             return
         block = None
         for block in read_blocks(self.path, self.dialect):
-            yield replace(block, columns=[block.columns[places[name]] for name in names])
+            yield replace(block, columns=[block.columns[indices[name]] for name in names])
         if block is None:
             yield Block([pa.array([], pa.string()) for _ in names], np.arange(0), 1.0)
 
 
 def _parquet_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
-    distinct, n_rows = list(dict.fromkeys(names)), 0
+    distinct = list(dict.fromkeys(names))
+    n_rows = 0
     with pa.OSFile(str(path)) as source:
         file = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 18)
         size = min(max(_PARQUET_BLOCK_CELLS // max(len(distinct), 1), 1024), 1 << 16)
         for batch in file.iter_batches(size, columns=distinct, use_threads=False):
             rows = np.arange(n_rows + 1, n_rows + 1 + batch.num_rows)
             n_rows += batch.num_rows
-            yield Block([_plain(batch.column(name)) for name in names], rows, n_rows / max(file.metadata.num_rows, 1))
+            yield Block([_decode(batch.column(name)) for name in names], rows, n_rows / max(file.metadata.num_rows, 1))
         if not n_rows:
             empty = file.schema_arrow.empty_table()
-            yield Block([_plain(empty.column(name).combine_chunks()) for name in names], np.arange(0), 1.0)
+            yield Block([_decode(empty.column(name).combine_chunks()) for name in names], np.arange(0), 1.0)
 
 
-def _plain(column: Any) -> Any:
-    """One type for text, whichever of Arrow's the file chose."""
+def _decode(column: pa.Array) -> pa.Array:
+    """Decode a dictionary column, and cast all of Arrow's text types to `string`."""
     if pa.types.is_dictionary(column.type):
-        return _plain(column.dictionary).take(column.indices)
+        return _decode(column.dictionary).take(column.indices)
     is_text = pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type)
     return column.cast(pa.string()) if is_text else column
 
 
 def open_table(path: str | os.PathLike[str], *, header: bool | None = None, hints: Collection[str] = ()) -> TableFile:
-    """Look at the start of a file. The header is detected unless stated; `hints` are names that it would hold."""
+    """Detect a file's format and columns. If `header` is None it is detected, with `hints` as expected names."""
     path = Path(path)
     if path.exists() and not path.is_file():
         raise TreeLRError(f"Cannot read {path}: it is a folder, a pipe or a device. Give one CSV or Parquet file.")
@@ -188,18 +196,5 @@ def open_table(path: str | os.PathLike[str], *, header: bool | None = None, hint
         return TableFile(path, dialect.names, dialect)
 
 
-def read_table(
-    path: str | os.PathLike[str],
-    columns: Sequence[str] | None = None,
-    *,
-    header: bool | None = None,
-    hints: Collection[str] = (),
-    text: Collection[str] = (),
-    numbers: Collection[str] = (),
-    times: Collection[str] = (),
-    labels: Mapping[str, Collection[str]] | None = None,
-    progress: Progress | None = None,
-) -> pa.Table:
-    """A whole table. See `open_table` and `TableFile.batches` for the options."""
-    table = open_table(path, header=header, hints=[*hints, *(columns or ()), *text, *numbers, *times, *(labels or ())])
-    return table.read(columns, text=text, numbers=numbers, times=times, labels=labels, progress=progress)
+def read_table(path: str | os.PathLike[str]) -> pa.Table:
+    return open_table(path).read()

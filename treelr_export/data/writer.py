@@ -1,27 +1,32 @@
-"""Write a table a block at a time, so that it appears whole or not at all."""
+"""Write a table atomically, a block at a time.
+
+CSV lines are joined with Arrow's string functions, because `pyarrow.csv.CSVWriter` cannot quote only the cells that
+need it: it quotes all text or refuses any that holds a separator. It also writes a missing value in a table of one
+column as a blank line, which readers skip.
+"""
 
 import gzip
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from treelr_export.data.atomic import replacing, spare_inputs
-from treelr_export.data.cells import anywhere, guard_formulas, matches
+from treelr_export.data.cells import Cells, any_true, matches
 from treelr_export.errors import TreeLRError
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
 
+_Append: TypeAlias = Callable[[pa.RecordBatch | pa.Table], None]
+
 
 @contextmanager
-def writing_table(
-    path: str | os.PathLike[str], *, inputs: Iterable[str | os.PathLike[str]] = ()
-) -> Iterator[Callable[[Any], None]]:
+def writing_table(path: str | os.PathLike[str], *, inputs: Iterable[str | os.PathLike[str]] = ()) -> Iterator[_Append]:
     """Yield a function that appends an Arrow batch or table. Call it at least once, always with one schema.
 
     The name's ending picks the format: .csv or .tsv, either with .gz, or .parquet. None of `inputs` is overwritten.
@@ -32,29 +37,31 @@ def writing_table(
     if ending not in _SEPARATORS and not name.endswith((".parquet", ".pq")):
         raise TreeLRError(f"Cannot tell which format to write {path} in. End its name with .csv, .tsv or .parquet.")
     spare_inputs(path, inputs)
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path) as temporary, temporary.open("wb") as file:
         if ending not in _SEPARATORS:
             with _parquet(file) as write:
                 yield write
         elif name.endswith(".gz"):
-            with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as packed:
-                yield _delimited(packed.write, _SEPARATORS[ending])
+            with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
+                yield _delimited(compressed.write, _SEPARATORS[ending])
         else:
             yield _delimited(file.write, _SEPARATORS[ending])
 
 
 @contextmanager
-def _parquet(file: IO[bytes]) -> Iterator[Callable[[Any], None]]:
+def _parquet(file: IO[bytes]) -> Iterator[_Append]:
     writer = None
 
-    def write(batch: Any) -> None:
+    def write(batch: pa.RecordBatch | pa.Table) -> None:
         nonlocal writer
         if writer is None:
             # Scores neither repeat nor compress, and trying costs more than computing them.
             text = [field.name for field in batch.schema if pa.types.is_string(field.type)]
-            packed = {field.name: "none" if pa.types.is_floating(field.type) else "snappy" for field in batch.schema}
+            compression = {
+                field.name: "none" if pa.types.is_floating(field.type) else "snappy" for field in batch.schema
+            }
             writer = pq.ParquetWriter(
-                file, batch.schema, use_dictionary=text, compression=packed, write_statistics=False
+                file, batch.schema, use_dictionary=text, compression=compression, write_statistics=False
             )
         writer.write(batch)
 
@@ -65,37 +72,61 @@ def _parquet(file: IO[bytes]) -> Iterator[Callable[[Any], None]]:
             writer.close()
 
 
-def _delimited(put: Callable[[Any], object], separator: str) -> Callable[[Any], None]:
+def _delimited(write_bytes: Callable[[pa.Buffer], object], separator: str) -> _Append:
     started = False
 
-    def write(batch: Any) -> None:
+    def write(batch: pa.RecordBatch | pa.Table) -> None:
         nonlocal started
         names = batch.schema.names
         if not started:
             started = True
-            put(_lines([_cells(pa.array([name]), name, separator) for name in names], separator))
+            write_bytes(_lines([_cells(pa.array([name]), name, separator) for name in names], separator))
         for part in batch.to_batches() if isinstance(batch, pa.Table) else [batch]:
-            put(_lines([_cells(*pair, separator) for pair in zip(part.columns, names, strict=True)], separator))
+            write_bytes(_lines([_cells(*pair, separator) for pair in zip(part.columns, names, strict=True)], separator))
 
     return write
 
 
-def _lines(columns: list[Any], separator: str) -> Any:
+def _lines(columns: list[Cells], separator: str) -> pa.Buffer:
     lines = pc.binary_join_element_wise(*columns, separator)
     lines = pc.binary_join_element_wise(pc.if_else(pc.equal(lines, ""), '""', lines), "\n", "")
     return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
 
 
-def _cells(column: Any, name: str, separator: str) -> Any:
+def _cells(column: pa.Array, name: str, separator: str) -> Cells:
     """Text, quoted only where needed."""
     try:
         cells = column.cast(pa.string()).fill_null("")
     except pa.ArrowException as error:
-        raise TreeLRError(f"Column {name!r} holds {column.type}, which CSV cannot. Write a .parquet file.") from error
+        raise TreeLRError(
+            f"Column {name!r} holds {column.type}, which CSV cannot store. Write a .parquet file."
+        ) from error
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return cells
-    cells = guard_formulas(cells)
-    if anywhere(special := matches(cells, f'[{separator};"\r\n]')):
+    cells = _escape_formulas(cells)
+    needs_quotes = matches(cells, f'[{separator};"\r\n]')
+    if any_true(needs_quotes):
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
-        cells = pc.if_else(special, quoted, cells)
+        cells = pc.if_else(needs_quotes, quoted, cells)
     return cells
+
+
+def _is_formula(cells: Cells) -> pa.BooleanArray:
+    """Whether a spreadsheet would run a cell as a formula, ignoring leading apostrophes."""
+    signed_number = r"^'*\s*[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
+    return pc.and_not(matches(cells, r"(?s)^'*(\s*[=+\-@].|[\t\r])"), matches(cells, signed_number))
+
+
+def _escape_formulas(cells: Cells) -> Cells:
+    """Put an apostrophe before what a spreadsheet would run, so that it stays text."""
+    if not any_true(matches(cells, r"^['\s=+\-@]")):
+        return cells
+    return pc.if_else(_is_formula(cells), pc.binary_join_element_wise("'", cells, ""), cells)
+
+
+def unescape_formulas(cells: Cells) -> Cells:
+    """The inverse of `_escape_formulas`."""
+    escaped = pc.starts_with(cells, "'")
+    if not any_true(escaped):
+        return cells
+    return pc.if_else(pc.and_(escaped, _is_formula(cells)), pc.utf8_slice_codeunits(cells, 1), cells)
