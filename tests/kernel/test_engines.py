@@ -74,7 +74,7 @@ def test_links_keep_their_relative_precision_in_the_tails(isa, link, code, width
     np.testing.assert_allclose(scores, expected, rtol=1e-6, atol=1e-37)
 
 
-def test_the_quick_entry_declines_anything_but_its_own_array():
+def test_try_scores_declines_anything_but_an_array_of_the_models_dtype_and_width():
     scorer = random_scorer(0)
     kernel, rows = Kernel(tables_of(scorer, "float32"), "float32"), random_rows(scorer, 3, "float32")
     for other in (None, rows.tolist(), rows[0], rows[:, 1:], rows.astype("f8"), rows.astype(">f4"), np.ma.array(rows)):

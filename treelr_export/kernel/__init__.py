@@ -1,1 +1,11 @@
-"""The vector kernel: its tables, its LLVM IR, and the two ways to call it."""
+"""The vector kernel: a model packed into tables, and machine code that runs any model's tables.
+
+- `format` defines the tables, `packing` writes them and chooses among the engines, and `validate` checks them.
+- `blocks/`, `lanes` and `walk` are the engines, each with its packing, cost, checks and emitter. The last two score a
+  row at a time and share `slots`. `finish` turns any engine's sums into scores, and `entry_points` runs them all.
+- `builder`, `simd`, `isa` and `stage` are the tools for emitting LLVM IR. `jit` compiles and caches it.
+- `runtime`, `cpython` and `leaf_finder` call the kernel from Python; `plugin` and `library` from onnxruntime.
+
+A *lane* is one element of a SIMD vector; the lanes engine gives each tree one. A *band* is a run of up to 254 of one
+feature's sorted thresholds, few enough that a value's *rank* (how many of them it exceeds) fits in a byte.
+"""

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
-Type: TypeAlias = Any
+Type: TypeAlias = ir.Type
 Operand: TypeAlias = "Value | int | float"
 
 I8, I32, I64 = (ir.IntType(bits) for bits in (8, 32, 64))
@@ -33,7 +34,9 @@ def _arithmetic(on_ints: str, on_floats: str = "", *, swapped: bool = False) -> 
     def operator(self: "Value", other: Operand) -> "Value":
         if self.type == PTR and on_ints == "add":
             return Value(self.b, self.b.ir.gep(self.raw, [self.b.value(other).raw], source_etype=I8))
-        left, right = self.b.alike(self, other)[:: -1 if swapped else 1]
+        left, right = self.b.alike(self, other)
+        if swapped:
+            left, right = right, left
         return Value(self.b, getattr(self.b.ir, on_floats if self.is_float else on_ints)(left.raw, right.raw))
 
     return operator
@@ -49,7 +52,7 @@ def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
 
 
 class Value:
-    def __init__(self, b: "Builder", raw: Any) -> None:
+    def __init__(self, b: "Builder", raw: ir.Value) -> None:
         self.b, self.raw, self.type = b, raw, raw.type
         self.is_float = _element(raw.type) in (F32, F64)
 
@@ -71,16 +74,18 @@ class Value:
 
     def to(self, element: Type) -> "Value":
         """Each lane converted to another width, or from an integer to a float."""
-        own = _element(self.type)
-        if own == element:
+        source = _element(self.type)
+        if source == element:
             return self
         if self.is_float:
             name = "fpext" if element == F64 else "fptrunc"
-        elif own == PTR:
+        elif source == PTR:
             name = "ptrtoint"
+        elif element in (F32, F64):
+            name = "uitofp"
         else:
-            name = "uitofp" if element in (F32, F64) else "zext" if element.width > own.width else "trunc"
-        target = element if own is self.type else vector(element, self.type.count)
+            name = "zext" if element.width > source.width else "trunc"
+        target = element if source is self.type else vector(element, self.type.count)
         return Value(self.b, getattr(self.b.ir, name)(self.raw, target))
 
     def view(self, type_: Type) -> "Value":
@@ -96,20 +101,20 @@ class Value:
     def store(self, value: "Value") -> None:
         self.b.ir.store(value.raw, self.raw, align=1)
 
-    def get(self, dtype: Any, index: "Value | int" = 0) -> "Value":
+    def get(self, dtype: DTypeLike, index: "Value | int" = 0) -> "Value":
         """Item `index` of an array of `dtype` that starts here. Integers come back as 64 bits."""
         value: Value = (self + index * np.dtype(dtype).itemsize).load(_scalar_type(np.dtype(dtype)))
         return value.to(I64) if isinstance(value.type, ir.IntType) else value
 
-    def put(self, dtype: Any, index: "Value | int", value: Operand) -> None:
+    def put(self, dtype: DTypeLike, index: "Value | int", value: Operand) -> None:
         type_ = _scalar_type(np.dtype(dtype))
         (self + index * np.dtype(dtype).itemsize).store(self.b.value(value, type_).to(type_))
 
-    def record(self, dtype: Any, index: "Value | int" = 0) -> "Record":
+    def record(self, dtype: np.dtype[Any], index: "Value | int" = 0) -> "Record":
         return Record(self + index * dtype.itemsize, dtype)
 
 
-def _scalar_type(dtype: Any) -> Type:
+def _scalar_type(dtype: np.dtype[Any]) -> Type:
     if dtype.kind == "f":
         return F32 if dtype.itemsize == 4 else F64
     return PTR if dtype == POINTER else ir.IntType(8 * dtype.itemsize)
@@ -118,10 +123,11 @@ def _scalar_type(dtype: Any) -> Type:
 class Record:
     """The fields of a structured dtype, in memory."""
 
-    def __init__(self, start: Value, dtype: Any) -> None:
+    def __init__(self, start: Value, dtype: np.dtype[Any]) -> None:
         self.start, self.dtype = start, dtype
 
     def address(self, name: str) -> Value:
+        assert self.dtype.fields is not None
         return self.start + int(self.dtype.fields[name][1])
 
     def __getitem__(self, name: str) -> Value:
@@ -148,9 +154,11 @@ class Variable:
 
 
 class Builder:
-    """One function being emitted into `module`. It returns nothing unless `result` is given."""
+    """One function being emitted into `module`. `result` is its return type."""
 
-    def __init__(self, module: Any, name: str, params: Sequence[Type], result: Type = VOID, *, public: bool = False):
+    def __init__(
+        self, module: ir.Module, name: str, params: Sequence[Type], result: Type = VOID, *, public: bool = False
+    ):
         self.function = ir.Function(module, ir.FunctionType(result, params), name)
         self.function.linkage = "" if public else "internal"
         # no-builtins keeps a loop from becoming a call of memset: the plugin links against no library.
@@ -219,10 +227,10 @@ class Builder:
             function = self.ir.inttoptr(callee.to(I64).raw, signature.as_pointer())
         return Value(self, self.ir.call(function, raws))
 
-    def declare(self, name: str, params: Sequence[Type], result: Type) -> Any:
+    def declare(self, name: str, params: Sequence[Type], result: Type) -> ir.Function:
         return self.ir.module.globals.get(name) or ir.Function(self.ir.module, ir.FunctionType(result, params), name)
 
-    def address_of(self, target: Any) -> Value:
+    def address_of(self, target: "Builder | ir.GlobalValue") -> Value:
         """A pointer to an emitted function or a global variable."""
         raw = target.function if isinstance(target, Builder) else target
         return Value(self, ir.FormattedConstant(PTR, raw.get_reference()))

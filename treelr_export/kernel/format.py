@@ -3,13 +3,13 @@
 The code is the same for all models, and the tables are the same for all CPUs. A change to anything here needs a new
 `VERSION`. That renames the operator, so a library that does not know the tables leaves the file on its standard body.
 
-The block engine and the lanes start by *binning*. A band holds up to 254 sorted cuts of one feature, and a value's
-rank in it is how many of them it exceeds, or 255 if it is missing. A threshold test is then `rank > k`. A set test is
-the exclusive or, over the feature's bands, of a bit looked up by rank; eight such tests share a byte.
+The block engine and the lanes start by *binning*: they find each value's rank in each band (`treelr_export.kernel`
+defines both), with 255 for a missing value. A threshold test is then `rank > k`. A set test is the exclusive or, over
+the feature's bands, of a bit looked up by rank; eight such tests share a byte.
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ BAND_THRESHOLDS, MISSING_RANK = 254, 255
 ZEROS, ONES = 0, 1  # the masks that no row and every row passes
 PIECE_LEAVES, GROUP_PIECES = 256, 16
 MASK_OVERRUN = 16  # threshold tests are written this many at a time, so the masks of sets start as many later
-LANES = 128
+LANES = 128  # trees that the lanes engine runs at once
 MISSING_KEY = 0xFFFFFFFF_00000000  # above the key of every number
 SLACK = 256  # bytes after the last section, as a vector may be loaded from a table shorter than itself
 
@@ -38,17 +38,25 @@ MAX_ROW_BYTES = 2**26
 Count = TypeVar("Count", bound=Any)
 
 
-def _record(names: str, *rest: tuple[Any, ...]) -> Any:
+class Packed(NamedTuple):
+    """What one part of the kernel adds to the tables, by the names in `HEADER` and `SECTIONS`."""
+
+    fields: dict[str, int]
+    sections: dict[str, Array]
+
+
+def _record(names: str, *rest: tuple[object, ...]) -> np.dtype[np.void]:
+    """A uint32 field for each of the names, and then the `rest`."""
     return np.dtype([(name, "<u4") for name in names.split()] + list(rest))
 
 
-def _reader(names: str) -> Any:
+def _column_reader(names: str) -> np.dtype[np.void]:
     """A record that reads a column, in which NaN and a closed interval are missing."""
     return _record(f"column {names}", ("missing_low", "<f8"), ("missing_high", "<f8"))
 
 
-BAND = _reader(
-    "n_levels first_cut "  # in `thresholds`, level k of a search tree from 2**k on, by reversed path
+BAND = _column_reader(
+    "n_levels first_threshold "  # in `thresholds`, level k of a search tree from 2**k on, by reversed path
     "first_mask n_tests "  # test k is `rank > k`
     "first_set n_sets"
 )
@@ -56,22 +64,24 @@ SET = _record("", ("bits", "u1", 256))  # by reversed rank, what a band adds to 
 GROUP = _record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
 STEP = np.dtype("<u4")  # mask << 8 | parent: a leaf is a candidate where its parent is one and the mask is set
 RUN = _record("n_trees first_output")
-LANE_BAND = _reader(
-    "first_cut last "  # in `lane_cuts`, every 16th cut and then all of them; `last` starts their last 16
+LANE_BAND = _column_reader(
+    "first_threshold last "  # in `lane_thresholds`, every 16th and then all; `last` starts the final 16
     "byte_left byte_right"  # the row's bytes that take the rank, with missing as 0 and as 255; byte 0 is spare
 )
-LANE_STEP = np.dtype([(name, "u1", LANES) for name in ("byte", "cut", "slot")])
-PICK = _reader("")
-LOOKUP = _reader("first_cut n_cuts first_word n_words")  # n_words of bits for each rank, and then for missing
+LANE_STEP = np.dtype([(name, "u1", LANES) for name in ("byte", "threshold_index", "slot")])
+PICK = _column_reader("")
+LOOKUP = _column_reader(
+    "first_threshold n_thresholds first_word n_words"
+)  # n_words of bits for each rank, and then for missing
 # `where` is a byte offset into the row times 64, plus a shift. A leaf's `next` is itself, and its key is MISSING_KEY
 # plus its row of `values`.
 NODE = _record("next where", ("key", "<u8"))
 
-SECTIONS: Mapping[str, Any] = {
+SECTIONS: Mapping[str, np.dtype[Any]] = {
     "bias": np.dtype("<f4"),  # for each margin
     # The block engine.
     "bands": BAND,  # in order of column
-    "cuts": np.dtype("<u4"),  # values of the input's type, so a float64 takes two
+    "thresholds": np.dtype("<u4"),  # values of the input's type, so a float64 takes two
     "sets": SET,
     "set_groups": np.dtype("<u4"),  # the group of each
     "missing_left": np.dtype("<u4"),  # for each mask of a threshold test: all ones if missing values fail it
@@ -83,14 +93,14 @@ SECTIONS: Mapping[str, Any] = {
     "values": np.dtype("<f4"),  # by tree, slot and output
     # The lanes.
     "lane_bands": LANE_BAND,
-    "lane_cuts": np.dtype("<u4"),
+    "lane_thresholds": np.dtype("<u4"),
     "lane_counts": np.dtype("<u4"),  # the number of steps for each LANES trees
     "lane_steps": LANE_STEP,
     "lane_slots": np.dtype("<u4"),  # each tree's first row of `values`
     # The walk. Its row holds the keys of the copied columns and the picks, twice, and then each look-up's words.
     "picks": PICK,
     "lookups": LOOKUP,
-    "lookup_cuts": np.dtype("<f8"),
+    "lookup_thresholds": np.dtype("<f8"),
     "lookup_words": np.dtype("<u8"),
     "nodes": NODE,  # the roots first
 }
@@ -104,7 +114,7 @@ HEADER = _record(
 )
 
 
-def reading(kind: Any, feature: Feature, dtype: Dtype, **fields: int) -> Array:
+def column_record(kind: np.dtype[np.void], feature: Feature, dtype: Dtype, **fields: int) -> Array:
     """One record of a kind that reads a column."""
     record = np.zeros(1, kind)
     record["missing_low"], record["missing_high"] = feature.missing_in(dtype)
@@ -120,7 +130,7 @@ def key_bytes(n_values: Count) -> Count:
 
 
 def operator_name(dtype: Dtype, *, labels: bool) -> str:
-    """The operator takes (X, tables) and gives the scores, and with `labels` also the index of each row's best."""
+    """The operator takes (X, tables) and gives the scores, and with `labels` also the index of each row's highest."""
     return f"{'Classify' if labels else 'Score'}{dtype.capitalize()}V{VERSION}"
 
 
@@ -129,16 +139,17 @@ def header_of(tables: Array) -> Any:
     return tables[: HEADER.itemsize].view(HEADER)[0]
 
 
-def serialize(fields: Mapping[str, Any], sections: Mapping[str, Array]) -> Array:
-    """uint8, (n_bytes,). Sections that are not given are empty."""
+def serialize(fields: Mapping[str, object], sections: Mapping[str, Array]) -> Array:
+    """uint8, (n_bytes,). A section that is left out is empty."""
     header, end = np.zeros((), HEADER), HEADER.itemsize
     for name, value in {"magic": MAGIC, **fields}.items():
         header[name] = value
     parts = []
     for name, dtype in SECTIONS.items():
         items = np.ascontiguousarray(sections.get(name, np.zeros(0, dtype)), dtype).ravel()
-        gap = -end % 64
-        header[f"at_{name}"], header[f"n_{name}"] = min(end + gap, NEVER), len(items)
-        parts += [np.zeros(gap, np.uint8), items.view(np.uint8)]
-        end += gap + items.nbytes
+        padding = -end % 64
+        header[f"at_{name}"] = min(end + padding, NEVER)
+        header[f"n_{name}"] = len(items)
+        parts += [np.zeros(padding, np.uint8), items.view(np.uint8)]
+        end += padding + items.nbytes
     return np.concatenate([header.reshape(1).view(np.uint8), *parts, np.zeros(SLACK, np.uint8)])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CPU_CACHE_BYTES = 2**20  # what the engines' cost estimates assume
+
 
 @dataclass(frozen=True)
 class Isa:
@@ -12,7 +14,7 @@ class Isa:
 
     @property
     def block_rows(self) -> int:
-        """Rows in a block of the bit-sliced engine: one a bit of a vector."""
+        """Rows in a block of the block engine: one for each bit of a vector."""
         return 8 * self.vector_bytes
 
 

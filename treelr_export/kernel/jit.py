@@ -1,12 +1,20 @@
-"""Turn LLVM IR into machine code, for this process or for any target."""
+"""Turn LLVM IR into machine code, for this process or for any target, and cache it in the user's cache folder."""
 
+import hashlib
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
+import platformdirs
+from llvmlite import ir
 
+from treelr_export.data.atomic import write_bytes
+from treelr_export.errors import TreeLRError
 from treelr_export.kernel.isa import AVX512, Isa, isas_for
 
 _lock = threading.RLock()
@@ -31,20 +39,23 @@ def host_isas() -> tuple[Isa, ...]:
     return tuple(isa for isa in isas if all(present.get(feature) for feature in isa.features))
 
 
-def _machine(isa: Isa, triple: str | None) -> Any:
+def _machine(isa: Isa, triple: str | None) -> llvm.TargetMachine:
     """With no triple, a machine for code that this process loads."""
     _start_llvm()
-    features = [f"+{feature}" for feature in isa.features] + ["-prefer-256-bit"] * (isa is AVX512)
+    features = [f"+{feature}" for feature in isa.features]
+    if isa is AVX512:
+        features.append("-prefer-256-bit")
     options = {"reloc": "pic", "codemodel": "small"} if triple else {"jit": True}
     target = llvm.Target.from_triple(triple or host_triple())
     cpu = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(isa.name, "")
     return target.create_target_machine(cpu=cpu, features=",".join(features), opt=2, **options)
 
 
-def object_code(module: Any, isa: Isa, triple: str | None = None) -> bytes:
+def object_code(module: ir.Module, isa: Isa, triple: str | None = None) -> bytes:
     with _lock:
         machine = _machine(isa, triple)
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
         parsed = llvm.parse_assembly(str(module), llvm.create_context())
         parsed.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -64,6 +75,32 @@ def load_object(code: bytes) -> Callable[[str], int]:
     return lambda name: int(engine.get_function_address(name))
 
 
-def compile_module(module: Any) -> Callable[[str], int]:
+def compile_module(module: ir.Module) -> Callable[[str], int]:
     """Compile a module for this CPU and load it."""
     return load_object(object_code(module, host_isas()[0]))
+
+
+@cache
+def _fingerprint() -> str:
+    """A hash of llvmlite's version and of every file in this folder and below: all that emits the kernel."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TREELR_CACHE") or platformdirs.user_cache_path("treelr-export")) / _fingerprint()
+
+
+def cached(name: str, build: Callable[[], bytes]) -> bytes:
+    """What `build` gives, from the cache if it is there and intact. A cache that cannot be written only costs time."""
+    path = cache_folder() / name
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    built = build()
+    with suppress(TreeLRError, OSError):
+        write_bytes(path, hashlib.sha256(built).digest() + built)
+    return built

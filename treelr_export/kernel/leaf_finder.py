@@ -12,14 +12,18 @@ from treelr_export.model.forest import Forest
 
 
 def leaf_finder(forest: Forest, n_columns: int) -> Callable[[Array], Ints]:
-    """Equal to `evaluate.leaves(forest, matrix)`: each tree adds its leaf's number to a margin of its own."""
+    """Equal to `evaluate.leaves(forest, matrix)`: each tree adds its leaf's index to a separate margin."""
     first, margin = forest.leaf_start[:-1], np.arange(forest.n_trees)
-    numbers = (np.arange(forest.n_leaves) - first[forest.tree_of_leaf]).astype(np.float64)[:, None]
+    indices = (np.arange(forest.n_leaves) - first[forest.tree_of_leaf]).astype(np.float64)[:, None]
     kernels = []
     for start in range(0, forest.n_trees, fmt.MAX_MARGINS):
-        own = (start <= margin) & (margin < start + fmt.MAX_MARGINS)
-        numbered = forest.with_values(numbers * own[forest.tree_of_leaf, None], np.where(own, margin - start, 0))
-        kernels.append(Kernel(pack(numbered, np.zeros(own.sum()), n_columns=n_columns, dtype="float64"), "float64"))
+        in_kernel = (start <= margin) & (margin < start + fmt.MAX_MARGINS)
+        indexed = forest.with_values(
+            indices * in_kernel[forest.tree_of_leaf, None], np.where(in_kernel, margin - start, 0)
+        )
+        kernels.append(
+            Kernel(pack(indexed, np.zeros(in_kernel.sum()), n_columns=n_columns, dtype="float64"), "float64")
+        )
 
     def leaves(matrix: Array) -> Ints:
         parts = [kernel.scores(matrix) for kernel in kernels]

@@ -12,11 +12,10 @@ from tempfile import TemporaryDirectory
 
 from treelr_export.data.atomic import replacing
 from treelr_export.errors import TreeLRError
-from treelr_export.kernel.cache import cache_folder
-from treelr_export.kernel.emit.core import emit_core
-from treelr_export.kernel.emit.plugin import emit_plugin
+from treelr_export.kernel.entry_points import emit_core
 from treelr_export.kernel.isa import isas_for
-from treelr_export.kernel.jit import object_code
+from treelr_export.kernel.jit import cache_folder, object_code
+from treelr_export.kernel.plugin import emit_plugin
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class _System:
     flags: tuple[str, ...]
 
 
-# nodelete is how the library stays loaded on Linux; see `emit.plugin._stay_loaded`.
+# nodelete is how the library stays loaded on Linux; see `plugin._stay_loaded`.
 _SYSTEMS = {
     "linux": _System(
         "unknown-linux-gnu",
@@ -52,34 +51,61 @@ TARGETS = ("x86_64-linux", "aarch64-linux", "x86_64-macos", "aarch64-macos", "x8
 
 
 def kernel_library(target: str | None = None) -> Path:
-    """The kernel as a library for `SessionOptions.register_custom_ops_library`, built once and cached.
+    """Build the kernel as a custom-operator library for onnxruntime. One library serves every model.
 
-    `target` is one of `TARGETS` or a longer triple; the default is this machine.
+    The library is built once and cached, in the user's cache folder or in `TREELR_CACHE`. Building it needs `cc` or
+    `pip install ziglang`; for Windows or another platform, it needs `ziglang`.
+
+    Parameters
+    ----------
+    target : str, optional
+        "x86_64-linux", "aarch64-linux", "x86_64-macos", "aarch64-macos", "x86_64-windows", or a longer triple such as
+        "aarch64-unknown-linux-gnu". The default is this machine.
+
+    Returns
+    -------
+    pathlib.Path
+        The library file, for `SessionOptions.register_custom_ops_library`.
+
+    Raises
+    ------
+    TreeLRError
+        If the target is unknown, no linker is installed, or the cache folder cannot be written.
+
+    Examples
+    --------
+    >>> import onnxruntime
+    >>> from treelr_export import kernel_library
+    >>> options = onnxruntime.SessionOptions()
+    >>> options.register_custom_ops_library(str(kernel_library()))  # doctest: +SKIP
+    >>> kernel_library("riscv64-linux")
+    Traceback (most recent call last):
+    treelr_export.errors.TreeLRError: The kernel library cannot be built for 'riscv64-linux'. Choose one of ...
     """
     host = f"{platform.machine()}-{platform.system()}"
     arch, system = _parse(target or host)
     path = cache_folder() / f"{arch}-{system}" / _SYSTEMS[system].file_name
     if not path.exists():
-        linker = _linker(arch, system, native=_words(host) == [arch, system])
+        linker = _linker(arch, system, native=_triple_parts(host) == [arch, system])
         with TemporaryDirectory() as folder:
             built = _link(linker, arch, system, Path(folder))
             try:
                 with replacing(path) as draft:
                     shutil.copy(built, draft)
             except TreeLRError as error:
-                raise TreeLRError(f"{error} TREELR_CACHE names the folder for compiled code.") from error
+                raise TreeLRError(f"{error.message} TREELR_CACHE names the folder for compiled code.") from error
     return path
 
 
-def _words(triple: str) -> list[str]:
+def _triple_parts(triple: str) -> list[str]:
     return [_SPELLINGS.get(word, word) for word in triple.lower().replace("x86-64", "x86_64").split("-")]
 
 
 def _parse(triple: str) -> tuple[str, str]:
-    words = _words(triple)
+    parts = _triple_parts(triple)
     for target in TARGETS:
         arch, system = target.split("-")
-        if arch in words and system in words:
+        if arch in parts and system in parts:
             return arch, system
     raise TreeLRError(f"The kernel library cannot be built for {triple!r}. Choose one of {', '.join(TARGETS)}.")
 
@@ -97,11 +123,13 @@ def _linker(arch: str, system: str, *, native: bool) -> list[str]:
 
 
 def _link(linker: list[str], arch: str, system: str, folder: Path) -> Path:
-    triple, library = f"{arch}-{_SYSTEMS[system].triple}", folder / _SYSTEMS[system].file_name
+    triple = f"{arch}-{_SYSTEMS[system].triple}"
+    library = folder / _SYSTEMS[system].file_name
     isas = isas_for(triple)
-    plugin = emit_plugin(isas, system)
+    modules = [("plugin", emit_plugin(isas, system), isas[-1])]
+    modules += [(isa.name, emit_core(isa), isa) for isa in isas]
     objects = []
-    for name, module, isa in [("plugin", plugin, isas[-1]), *((isa.name, emit_core(isa), isa) for isa in isas)]:
+    for name, module, isa in modules:
         objects.append(folder / f"{name}.o")
         objects[-1].write_bytes(object_code(module, isa, triple))
     command = [*linker, "-shared", *_SYSTEMS[system].flags, "-o", library.name, *(path.name for path in objects)]

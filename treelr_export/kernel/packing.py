@@ -1,20 +1,27 @@
-"""Pack a whole model, and choose its engines."""
+"""Pack a whole model into the kernel's tables, and choose which engine takes how many rows.
 
+The choice reads only the model, so the same model gives the same tables. Each engine estimates its cost in
+nanoseconds, fitted to 35 models on an AMD Zen 5 and within a quarter for nearly all. Only the ratios matter. NEON has
+not been timed, and uses the costs of AVX2.
+"""
+
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.pack.bands import pack_bands
-from treelr_export.kernel.pack.costs import choose_engines
-from treelr_export.kernel.pack.pieces import pack_pieces
-from treelr_export.kernel.pack.rows import RowPacker
+from treelr_export.kernel.blocks.pack import blocks_ns, pack_blocks
+from treelr_export.kernel.isa import ISAS
+from treelr_export.kernel.lanes import lanes_ns, pack_lanes
+from treelr_export.kernel.slots import Slots, pack_values
+from treelr_export.kernel.walk import pack_walk, walk_ns
 from treelr_export.model.arrays import Array, Dtype, Floats
 from treelr_export.model.forest import Forest
 from treelr_export.model.splits import distinct_tests
 
-Engine: TypeAlias = Literal["blocks", "lanes", "walk"]
+TreeEngine: TypeAlias = Literal["blocks", "lanes", "walk"]
 
 
 def pack(
@@ -22,19 +29,7 @@ def pack(
 ) -> Array:
     """The tables, as uint8. With `offsets`, the last of the `n_columns` are added to the margins, one to each."""
     tests = distinct_tests(forest, dtype)
-    bands, n_mask_groups, masks = pack_bands(forest, tests, dtype)
-    rows = RowPacker(forest, tests, dtype)
-    (lanes, n_lane_bytes), (walk, n_copied) = rows.lanes(), rows.walk(n_columns)
-    n_row_words = int(walk["lookups"]["n_words"].sum())
-    if (
-        len(bias) > fmt.MAX_MARGINS
-        or 2 * fmt.key_bytes(n_copied + len(walk["picks"])) + 8 * n_row_words > fmt.MAX_ROW_BYTES
-    ):
-        raise TreeLRError(
-            f"The model is past the kernel's limits of {fmt.MAX_MARGINS:,} outputs and 4 million features in use. "
-            "Export it with --plain, for onnxruntime's own operators."
-        )
-    sections = {"bias": bias} | bands | pack_pieces(forest, masks) | rows.values() | lanes | walk
+    slots = Slots(forest)
     fields = {
         "item_size": np.dtype(dtype).itemsize,
         "link": link,
@@ -42,23 +37,58 @@ def pack(
         "n_offsets": len(bias) if offsets else 0,
         "width": forest.width,
         "n_trees": forest.n_trees,
-        "n_mask_groups": n_mask_groups,
-        "n_lane_bytes": n_lane_bytes,
-        "n_copied": n_copied,
-        "n_row_words": n_row_words,
     }
-    return fmt.serialize(fields | choose_engines(forest, fields, sections), sections)
+    sections: dict[str, Array] = {"bias": bias}
+    for packed in (
+        pack_blocks(forest, tests, dtype),
+        pack_values(slots),
+        pack_lanes(slots, tests, dtype),
+        pack_walk(slots, tests, dtype, n_columns),
+    ):
+        fields |= packed.fields
+        sections |= packed.sections
+    header = fields | {f"n_{name}": np.size(sections.get(name, ())) for name in fmt.SECTIONS}
+    _check_limits(header)
+    return fmt.serialize(fields | _choose_engines(header, forest), sections)
 
 
-def engines_of(tables: Array) -> list[Engine]:
+def _check_limits(header: Mapping[str, int]) -> None:
+    n_row_bytes = 2 * fmt.key_bytes(header["n_copied"] + header["n_picks"]) + 8 * header["n_row_words"]
+    if header["n_bias"] > fmt.MAX_MARGINS or n_row_bytes > fmt.MAX_ROW_BYTES:
+        raise TreeLRError(
+            f"The model is past the kernel's limits of {fmt.MAX_MARGINS:,} outputs and 4 million features in use. "
+            "Export it with --plain, for onnxruntime's own operators."
+        )
+
+
+def _choose_engines(header: Mapping[str, int], forest: Forest) -> dict[str, list[int]]:
+    """The header's `blocks_from` and `use_lanes`, for each instruction set."""
+    walk_row_ns = walk_ns(header, forest)
+    blocks_from, use_lanes = [], []
+    for isa in ISAS:
+        lanes_row_ns = lanes_ns(header, isa) if header["n_lane_counts"] else np.inf
+        use_lanes.append(int(lanes_row_ns < walk_row_ns))
+        n_rows = np.arange(1, isa.block_rows + 1)
+        blocks_are_slower = blocks_ns(header, isa, n_rows) > n_rows * min(lanes_row_ns, walk_row_ns)
+        blocks_from.append(int(n_rows[blocks_are_slower].max(initial=0)) + 1 if header["n_groups"] else fmt.NEVER)
+    return {"blocks_from": blocks_from, "use_lanes": use_lanes}
+
+
+def engines_of(tables: Array) -> list[TreeEngine]:
+    """The engines that can run these tables."""
     header = fmt.header_of(tables)
-    held: dict[Engine, bool] = {"blocks": header["n_groups"] > 0, "lanes": header["n_lane_counts"] > 0, "walk": True}
-    return [engine for engine, present in held.items() if present]
+    can_run: dict[TreeEngine, bool] = {
+        "blocks": header["n_groups"] > 0,
+        "lanes": header["n_lane_counts"] > 0,
+        "walk": True,
+    }
+    return [engine for engine in can_run if can_run[engine]]
 
 
-def forcing(tables: Array, engine: Engine) -> Array:
+def forcing(tables: Array, engine: TreeEngine) -> Array:
     """A copy of the tables that runs one engine at every batch size, so that parity can check each."""
     forced = tables.copy()
     header = fmt.header_of(forced)
-    header["blocks_from"], header["use_lanes"] = 1 if engine == "blocks" else fmt.NEVER, engine == "lanes"
+    header["blocks_from"] = 1 if engine == "blocks" else fmt.NEVER
+    header["use_lanes"] = engine == "lanes"
     return forced

@@ -13,11 +13,10 @@ import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.cache import cached
-from treelr_export.kernel.emit.core import NO_MEMORY, emit_core
-from treelr_export.kernel.emit.python import C_API, NUMPY_API, emit_python
+from treelr_export.kernel.cpython import C_API, NUMPY_API, emit_python
+from treelr_export.kernel.entry_points import NO_MEMORY, emit_core
 from treelr_export.kernel.isa import Isa
-from treelr_export.kernel.jit import host_isas, host_triple, load_object, object_code
+from treelr_export.kernel.jit import cached, host_isas, host_triple, load_object, object_code
 from treelr_export.model.arrays import Array, Dtype
 
 _METH_O = 8
@@ -27,7 +26,7 @@ class _MethodDef(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", ctypes.c_int), ("doc", c_char_p))
 
 
-def _python_function(name: str, result: Any, *params: Any) -> Any:
+def _python_function(name: str, result: type | None, *params: type) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
 
 
@@ -58,14 +57,14 @@ class _Code:
         )
         numpy_api = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
         functions = _python_function("PyCapsule_GetPointer", POINTER(c_void_p), py_object, c_char_p)(numpy_api, None)
-        self.c_api = [*(functions[place] for place in NUMPY_API.values()), *map(_python_address, C_API)]
+        self.c_api = [*(functions[index] for index in NUMPY_API.values()), *map(_python_address, C_API)]
         _python_function("Py_IncRef", None, py_object)(self)  # threads may still be scoring while Python shuts down
 
 
 _code = cache(_Code)
 
 
-class _Opened:
+class _OpenModel:
     """An opened model, closed when nothing refers to it."""
 
     def __init__(self, code: _Code, tables: Array, dtype: Dtype) -> None:
@@ -86,15 +85,15 @@ class Kernel:
         tables = np.ascontiguousarray(tables, np.uint8)
         self.isa, self.dtype = isa or host_isas()[0], np.dtype(dtype)
         self._code = _code(self.isa)
-        self._opened = _Opened(self._code, tables, dtype)
+        self._model = _OpenModel(self._code, tables, dtype)
         header = fmt.header_of(tables)
         self.n_columns = int(header["n_columns"])
         self.n_outputs = int(header["n_bias"]) + int(header["link"] == fmt.LOGISTIC)
-        binding = np.array([self._opened.state, id(None), id(np.ndarray), id(self.dtype), *self._code.c_api], np.uint64)
+        binding = np.array([self._model.state, id(None), id(np.ndarray), id(self.dtype), *self._code.c_api], np.uint64)
         new_function = _python_function("PyCFunction_NewEx", py_object, c_void_p, py_object, py_object)
         # The scores of an ndarray of the model's dtype and width, or None for anything else.
         self.try_scores: Callable[[object], Array | None] = new_function(
-            ctypes.addressof(self._code.method), binding.tobytes(), self._opened
+            ctypes.addressof(self._code.method), binding.tobytes(), self._model
         )
 
     def scores(self, matrix: Array) -> Array:
@@ -117,5 +116,5 @@ class Kernel:
         with np.errstate(over="ignore"):
             matrix = matrix.astype(self.dtype, copy=False)
         job = (c_int64 * 6)(matrix.ctypes.data, len(matrix), *matrix.strides, scores.ctypes.data, 0)
-        if not self._code.score(self._opened.state, job):
+        if not self._code.score(self._model.state, job):
             raise MemoryError(NO_MEMORY)

@@ -1,8 +1,10 @@
-"""Vector operations that the engines share. The table look-ups here are the only code that differs by CPU."""
+"""Vector operations that the engines share, and the check of the CPU. Only the table look-ups differ by CPU."""
 
 from collections.abc import Sequence
 from functools import reduce
 from operator import or_
+
+from llvmlite import ir
 
 from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Builder, Type, Value, vector
 from treelr_export.kernel.isa import AVX2, AVX512, NEON, Isa
@@ -11,7 +13,9 @@ from treelr_export.kernel.isa import AVX2, AVX512, NEON, Isa
 class Simd:
     def __init__(self, b: Builder, isa: Isa) -> None:
         self.b, self.isa, self.size = b, isa, isa.vector_bytes
-        self.bytes, self.ints, self.floats = vector(I8, self.size), self.of(I32), self.of(F32)
+        self.bytes = vector(I8, self.size)
+        self.ints = self.of(I32)
+        self.floats = self.of(F32)
 
     def of(self, element: Type) -> Type:
         """The type of a whole vector of a 32-bit or 64-bit element."""
@@ -20,7 +24,7 @@ class Simd:
     def lookup(self, table: Value, size: int, index: Value) -> Value:
         """`table[index % size]` in each lane: float32 for 32-bit indices, float64 for 64-bit ones.
 
-        It may read a whole vector from a shorter table, and then gives a lane's own entry only if index < size.
+        It may read a whole vector from a shorter table, and then is right only where index < size.
         """
         b, wide = self.b, index.type.element == I64
         element, item, lanes = (F64, 8, self.size // 8) if wide else (F32, 4, self.size // 4)
@@ -94,13 +98,14 @@ class Simd:
 
     def transpose_fours(self, vectors: Sequence[Value]) -> list[Value]:
         """Transpose the 4 x 4 32-bit items in each 16 bytes of four byte vectors."""
-        low, high = self.unpack(vectors[0], vectors[1], 4), self.unpack(vectors[2], vectors[3], 4)
+        low = self.unpack(vectors[0], vectors[1], 4)
+        high = self.unpack(vectors[2], vectors[3], 4)
         return [*self.unpack(low[0], high[0], 8), *self.unpack(low[1], high[1], 8)]
 
     def transpose_bits(self, vectors: Sequence[Value]) -> list[Value]:
         """Bit j of byte i of result k is bit k of byte i of vector j: bytes to bit planes, and back.
 
-        Of the eight vectors, any that are not given count as zero.
+        With fewer than eight vectors, the rest count as zero.
         """
         rows = [value.view(self.ints) for value in vectors] + [self.b.value(0, self.ints)] * (8 - len(vectors))
         for distance, keep in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F)):
@@ -115,3 +120,29 @@ class Simd:
 def blend(mask: Value, if_set: Value, if_clear: Value) -> Value:
     """Each bit from one vector or the other."""
     return (mask & if_set) | (~mask & if_clear)
+
+
+def best_x86_isa(b: Builder, isas: Sequence[Isa]) -> Value:
+    """The index in `isas` of the best set that both the CPU and the operating system support."""
+
+    def instruction(text: str, constraints: str, *args: int) -> list[Value]:
+        n_results = constraints.count("=")
+        signature = ir.FunctionType(ir.LiteralStructType([I32] * n_results), [I32] * len(args))
+        results = b.ir.asm(signature, text, constraints, [I32(argument) for argument in args], side_effect=True)
+        return [Value(b, b.ir.extract_value(results, index)).to(I64) for index in range(n_results)]
+
+    def cpuid(leaf: int) -> list[Value]:
+        return instruction("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}", leaf, 0)
+
+    def has(register: Value, *bits: int) -> Value:
+        mask = sum(1 << bit for bit in bits)
+        return (register & mask).equals(mask)
+
+    choice = b.variable(len(isas) - 1)
+    with b.when((cpuid(0)[0] >= 7) & has(cpuid(1)[2], 12, 22, 23, 27, 28, 29)):  # FMA MOVBE POPCNT OSXSAVE AVX F16C
+        saved, extended = instruction("xgetbv", "={ax},={dx},{cx}", 0)[0], cpuid(7)
+        with b.when(has(saved, 1, 2) & has(extended[1], 3, 5, 8) & has(cpuid(0x80000001)[2], 5)):  # BMI1/2 AVX2 LZCNT
+            # AVX-512 F, DQ, CD, BW, VL and VBMI
+            has_avx512 = has(saved, 5, 6, 7) & has(extended[1], 16, 17, 28, 30, 31) & has(extended[2], 1)
+            choice.value = b.select(has_avx512, b.value(isas.index(AVX512)), isas.index(AVX2))
+    return choice.value

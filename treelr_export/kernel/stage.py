@@ -1,9 +1,10 @@
 """What the emitted functions share: an opened model, the scratch memory of one call, and the rows being scored."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
+from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import I64, POINTER, PTR, Builder, Record, Value
@@ -17,7 +18,7 @@ AREAS = ("sums", "row", "reached", "moving", "columns", "ranks", "ladder", "cand
 
 # `allocate(context, size)` returns memory or null; `release(context, memory)` frees it.
 ALLOCATOR = np.dtype([("allocate", POINTER), ("release", POINTER), ("context", POINTER)])
-# An opened model is this record, a pool of scratch memory, and at TABLES_AT its own aligned copy of the tables.
+# An opened model is this record, a pool of scratch memory, and at TABLES_AT an aligned copy of the tables.
 STATE = np.dtype([*ALLOCATOR.descr, ("memory", POINTER), ("scratch_size", "u8"), *((area, "u8") for area in AREAS)])
 POOL_AT = 256
 TABLES_AT = POOL_AT + POOL_SLOTS * CACHE_LINE
@@ -32,6 +33,9 @@ JOB = np.dtype(
         ("best", POINTER),
     ]
 )
+
+# `require(part, *conditions)` emits a check of the tables, which names the damaged part if a condition fails.
+Require: TypeAlias = Callable[..., None]
 
 
 class Tables:
@@ -80,8 +84,8 @@ class Tables:
 class Stage(Builder):
     """A function of (state, scratch, job, ...). Its job holds at most one block of rows."""
 
-    def __init__(self, module: Any, isa: Isa, name: str, n_more: int = 0) -> None:
-        super().__init__(module, name, [PTR, PTR, PTR] + [I64] * n_more)
+    def __init__(self, module: ir.Module, isa: Isa, name: str, n_extra_args: int = 0) -> None:
+        super().__init__(module, name, [PTR, PTR, PTR] + [I64] * n_extra_args)
         self.function.attributes.add("noinline")
         for pointer in self.function.args[:3]:
             pointer.add_attribute("noalias")
@@ -96,22 +100,22 @@ class Stage(Builder):
         """One margin of each row in the block, as float32."""
         return self.area("sums") + margin * sums_stride(self.isa)
 
-    def run(self, stage: "Stage", *more: Value) -> None:
-        self.call(stage, *self.args[:3], *more)
+    def run(self, stage: "Stage", *extra_args: Value) -> None:
+        self.call(stage, *self.args[:3], *extra_args)
 
     @property
     def n_words(self) -> Value:
-        """How many vectors of one byte a row the block fills, from 1 to 8."""
+        """How many *words* the block fills, from 1 to 8. A word is one vector with a byte for each of its rows."""
         return (self.job["n_rows"] + (self.simd.size - 1)) // self.simd.size
 
-    def words(self, most: int) -> Iterator[tuple[Value, int]]:
-        """Emit the loop's body for (first word, count): `most` words at a time, then halves of that for the rest."""
+    def words(self, max_words: int) -> Iterator[tuple[Value, int]]:
+        """Emit the loop's body for (first word, count): `max_words` at a time, then halves of that for the rest."""
         done = self.value(0)
-        while most:
-            whole = self.n_words // most * most
-            with self.loop(done, whole, most) as first:
-                yield first, most
-            done, most = whole, most // 2
+        while max_words:
+            whole = self.n_words // max_words * max_words
+            with self.loop(done, whole, max_words) as first:
+                yield first, max_words
+            done, max_words = whole, max_words // 2
 
 
 def sums_stride(isa: Isa) -> int:
@@ -119,12 +123,16 @@ def sums_stride(isa: Isa) -> int:
 
 
 def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
+    """The bytes of each of `AREAS`, the parts of one call's scratch memory."""
     size = isa.vector_bytes
     return {
+        # Every engine.
         "sums": (tables["n_bias"] + 1) * sums_stride(isa),
+        # The lanes and the walk.
         "row": tables.n_row_bytes + 256 * LANE_ROWS,
         "reached": tables.reached_stride * LANE_ROWS,
         "moving": tables["n_trees"] * 4,
+        # The block engine.
         "columns": TILE_BYTES * isa.block_rows,
         "ranks": 8 * size,
         "ladder": 17 * size,
@@ -134,6 +142,6 @@ def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
     }
 
 
-def is_missing(reader: Record, x: Value) -> Value:
+def is_missing(source: Record, x: Value) -> Value:
     element = getattr(x.type, "element", x.type)
-    return ~(x < reader["missing_low"].to(element)) & ~(x > reader["missing_high"].to(element))
+    return ~(x < source["missing_low"].to(element)) & ~(x > source["missing_high"].to(element))

@@ -7,33 +7,35 @@
 An opened model is read-only but for its pool of scratch memory, so any number of threads may score at once.
 """
 
-from typing import Any
-
 from llvmlite import ir
 
-from treelr_export.kernel.builder import I8, I64, PTR, Builder, Record, Value, vector
-from treelr_export.kernel.emit.blocks import arrange_weights, emit_trees
-from treelr_export.kernel.emit.finish import emit_finish
-from treelr_export.kernel.emit.masks import emit_masks
-from treelr_export.kernel.emit.rows import emit_rows
-from treelr_export.kernel.emit.state import (
+from treelr_export.kernel.blocks.masks import emit_masks
+from treelr_export.kernel.blocks.route import arrange_weights, emit_trees
+from treelr_export.kernel.builder import I8, I64, PTR, Builder, Record, Value, Variable, vector
+from treelr_export.kernel.finish import emit_finish
+from treelr_export.kernel.isa import AVX512, Isa
+from treelr_export.kernel.lanes import emit_bin, emit_lanes
+from treelr_export.kernel.slots import emit_add_values
+from treelr_export.kernel.stage import (
     ALLOCATOR,
     CACHE_LINE,
     JOB,
+    LANE_ROWS,
     POOL_AT,
     POOL_SLOTS,
     STATE,
     TABLES_AT,
+    Stage,
     Tables,
     area_sizes,
 )
-from treelr_export.kernel.emit.validate import emit_validate
-from treelr_export.kernel.isa import Isa
+from treelr_export.kernel.validate import emit_validate
+from treelr_export.kernel.walk import emit_keys, emit_walk
 
 NO_MEMORY = "There is not enough memory to run this model."
 
 
-def emit_core(isa: Isa) -> Any:
+def emit_core(isa: Isa) -> ir.Module:
     module = ir.Module(f"treelr_{isa.name}")
     _emit_open(module, isa)
     _emit_score(module, isa)
@@ -55,17 +57,22 @@ def _aligned(memory: Value) -> Value:
     return memory + ((0 - memory.to(I64)) & CACHE_LINE - 1)
 
 
-def _emit_open(module: Any, isa: Isa) -> None:
+def _emit_open(module: ir.Module, isa: Isa) -> None:
     validate = emit_validate(module)
     b = Builder(module, f"open_{isa.name}", [PTR, I64, I64, PTR, PTR], PTR, public=True)
-    source, n_bytes, item_size, allocator, out = b.args[0], b.args[1], b.args[2], b.args[3].record(ALLOCATOR), b.args[4]
+    source = b.args[0]
+    n_bytes = b.args[1]
+    item_size = b.args[2]
+    allocator = b.args[3].record(ALLOCATOR)
+    out = b.args[4]
     message = b.call(validate, source, n_bytes, item_size)
     with b.when(message.differs(0)):
         b.ret(message)
     memory = b.call(allocator["allocate"], allocator["context"], n_bytes + (TABLES_AT + CACHE_LINE), result=PTR)
     with b.when(memory.equals(0)):
         b.ret(b.constant(NO_MEMORY))
-    state, tables = _aligned(memory).record(STATE), Tables(_aligned(memory) + TABLES_AT)
+    state = _aligned(memory).record(STATE)
+    tables = Tables(_aligned(memory) + TABLES_AT)
     with b.loop(0, n_bytes // 64 * 64, 64) as at:  # what is left over is slack
         (tables.start + at).store((source + at).load(vector(I64, 8)))
     arrange_weights(b, tables, isa)
@@ -82,7 +89,7 @@ def _emit_open(module: Any, isa: Isa) -> None:
     b.ret(0)
 
 
-def _emit_close(module: Any, isa: Isa) -> None:
+def _emit_close(module: ir.Module, isa: Isa) -> None:
     b = Builder(module, f"close_{isa.name}", [PTR], public=True)
     state = b.args[0].record(STATE)
     with b.loop(0, POOL_SLOTS) as slot:
@@ -91,11 +98,15 @@ def _emit_close(module: Any, isa: Isa) -> None:
     b.ret()
 
 
-def _emit_score(module: Any, isa: Isa) -> None:
+def _emit_score(module: ir.Module, isa: Isa) -> None:
     masks = {item: emit_masks(module, isa, item) for item in (4, 8)}
-    trees, rows, finish = emit_trees(module, isa), emit_rows(module, isa), emit_finish(module, isa)
+    trees = emit_trees(module, isa)
+    rows = _emit_rows(module, isa)
+    finish = emit_finish(module, isa)
     b = Builder(module, f"score_{isa.name}", [PTR, PTR], I64, public=True)
-    state, job, tables = b.args[0].record(STATE), b.args[1].record(JOB), Tables(b.args[0] + TABLES_AT)
+    state = b.args[0].record(STATE)
+    job = b.args[1].record(JOB)
+    tables = Tables(b.args[0] + TABLES_AT)
     # Each thread has its own stack, so it starts at its own slot and keeps scratch memory that is in its own cache.
     home = (b.stack(I8).to(I64) >> 16) * 0x2545F4914F6CDD1D >> 40
     memory = _swap_with_pool(b, state, home, b.value(0, PTR))
@@ -117,18 +128,49 @@ def _emit_score(module: Any, isa: Isa) -> None:
     b.ret(1)
 
 
+def _emit_rows(module: ir.Module, isa: Isa) -> Stage:
+    """A batch too small for the block engine, by the walk or the lanes."""
+    counts = (LANE_ROWS, 1) if isa is AVX512 else (1,)  # narrower vectors have enough to do side by side in one row
+    bins = {(count, item): emit_bin(module, isa, item, count) for count in counts for item in (4, 8)}
+    keys = {item: emit_keys(module, isa, item) for item in (4, 8)}
+    walk, add_values = emit_walk(module, isa), emit_add_values(module, isa)
+    lanes = {count: emit_lanes(module, isa, count) for count in counts}
+    b = Stage(module, isa, "rows")
+    n_rows = b.job["n_rows"]
+    with b.loop(0, b.tables["n_bias"]) as margin, b.loop(0, n_rows * 4, b.simd.size) as offset:
+        (b.sums(margin) + offset).store(b.value(0, b.simd.floats))
+    with b.when(b.tables.for_isa("use_lanes", isa).equals(0)):
+        with b.loop(0, n_rows) as row:
+            for item in b.cases(b.tables["item_size"], (4, 8)):
+                b.run(keys[item], row)
+            b.run(walk)
+            b.run(add_values, row, b.value(0))
+        b.ret()
+    done = b.value(0)
+    for count, stage in lanes.items():
+        with b.loop(done, n_rows // count * count, count) as first:
+            for item in b.cases(b.tables["item_size"], (4, 8)):
+                b.run(bins[count, item], first)
+            b.run(stage)
+            with b.loop(0, count) as row_index:
+                b.run(add_values, first + row_index, row_index)
+        done = n_rows // count * count
+    b.ret()
+    return b
+
+
 def _pool_slot(state: Record, slot: Value) -> Value:
     return state.start + POOL_AT + slot % POOL_SLOTS * CACHE_LINE
 
 
-def _swap_with_pool(b: Builder, state: Record, home: Value, held: Value) -> Any:
-    """Take memory from the pool if `held` is null, or else put `held` back. Gives what is in hand afterwards."""
-    hand, slot = b.variable(held), b.variable(home)
+def _swap_with_pool(b: Builder, state: Record, home: Value, held: Value) -> Variable:
+    """Take memory from the pool if `held` is null, or else put `held` back. Returns the memory held afterwards."""
+    memory, slot = b.variable(held), b.variable(home)
     with b.repeat() as leave_if:
-        hand.value = Value(b, b.ir.atomic_rmw("xchg", _pool_slot(state, slot.value).raw, hand.value.raw, "acq_rel"))
+        memory.value = Value(b, b.ir.atomic_rmw("xchg", _pool_slot(state, slot.value).raw, memory.value.raw, "acq_rel"))
         slot.value += 1
-        leave_if((hand.value.equals(0) ^ held.equals(0)) | slot.value.equals(home + POOL_SLOTS))
-    return hand
+        leave_if((memory.value.equals(0) ^ held.equals(0)) | slot.value.equals(home + POOL_SLOTS))
+    return memory
 
 
 def _release(b: Builder, state: Record, memory: Value) -> None:

@@ -11,20 +11,21 @@
 Nothing branches on the rows, and only the look-ups cost more for a full block than for one row.
 """
 
-from typing import Any
+from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import I32, Builder, Record, Value
-from treelr_export.kernel.emit.state import Stage, Tables
 from treelr_export.kernel.isa import AVX512, PORTABLE, Isa
 from treelr_export.kernel.simd import blend
+from treelr_export.kernel.stage import Require, Stage, Tables
 
 SIZES = (8, 16, 32, 64, 128, 256)
 _UNROLLED = 32  # steps that are encoded without a loop
 
 
-def emit_trees(module: Any, isa: Isa) -> Stage:
-    route, add_weights = _emit_route(module, isa), _emit_add_weights(module, isa)
+def emit_trees(module: ir.Module, isa: Isa) -> Stage:
+    route = _emit_route(module, isa)
+    add_weights = _emit_add_weights(module, isa)
     b = Stage(module, isa, "trees")
     size, zeros = b.simd.size, b.value(0, b.simd.ints)
     b.area("candidates").store(~zeros)
@@ -41,24 +42,26 @@ def emit_trees(module: Any, isa: Isa) -> Stage:
     return b
 
 
-def _emit_route(module: Any, isa: Isa) -> Stage:
+def _emit_route(module: ir.Module, isa: Isa) -> Stage:
     b = Stage(module, isa, "route", 2)
     group, ints = b.tables.record("groups", b.args[3]), b.simd.ints
-    n_steps, first = group["n_steps"], b.tables.record("steps", b.args[4]).start
+    n_steps = group["n_steps"]
+    first = b.tables.record("steps", b.args[4]).start
     for size in b.cases(group["size"], (8, 16, _UNROLLED, fmt.PIECE_LEAVES)):
         with b.loop(0, group["n_pieces"]) as piece:
             steps = first + piece * n_steps * fmt.STEP.itemsize
             if size <= _UNROLLED:
                 planes = _encode(b, steps, b.area("candidates"), n_steps, 0, size, True)[1:]
             else:
-                found = [b.variable(0, ints) for _ in range(8)]
+                leaf_planes = [b.variable(0, ints) for _ in range(8)]
                 with b.loop(0, n_steps, _UNROLLED) as start:
-                    own, candidates = steps + start * fmt.STEP.itemsize, b.area("candidates") + start * b.simd.size
-                    present, *low = _encode(b, own, candidates, n_steps - start, 0, _UNROLLED, False)
+                    chunk = steps + start * fmt.STEP.itemsize
+                    candidates = b.area("candidates") + start * b.simd.size
+                    present, *low = _encode(b, chunk, candidates, n_steps - start, 0, _UNROLLED, False)
                     high = [0 - (start >> bit & 1).to(I32) for bit in range(len(low), 8)]
-                    for plane, new in zip(found, low + high, strict=True):
+                    for plane, new in zip(leaf_planes, low + high, strict=True):
                         plane.value = blend(present, new, plane.value)
-                planes = [plane.value for plane in found]
+                planes = [plane.value for plane in leaf_planes]
             for word, leaves in enumerate(b.simd.transpose_bits(planes)):
                 (b.area("indices") + (piece * 8 + word) * b.simd.size).store(leaves)
     b.ret()
@@ -95,12 +98,14 @@ def _encode(
     return [result.value for result in results]
 
 
-def _emit_add_weights(module: Any, isa: Isa) -> Stage:
+def _emit_add_weights(module: ir.Module, isa: Isa) -> Stage:
     b = Stage(module, isa, "add_weights", 2)
-    group, first = b.tables.record("groups", b.args[3]), b.tables.record("weights", b.args[4]).start
+    group = b.tables.record("groups", b.args[3])
+    first = b.tables.record("weights", b.args[4]).start
     for size in b.cases(group["size"], SIZES):
         with b.loop(0, b.tables["width"]) as output:
-            weights, sums = first + output * group["n_pieces"] * (4 * size), b.sums(group["first_output"] + output)
+            weights = first + output * group["n_pieces"] * (4 * size)
+            sums = b.sums(group["first_output"] + output)
             for word, n_words in b.words(4 if isa is AVX512 else 1):  # as many as have room for their sums in registers
                 _add_words(b, group, weights, size, sums, word, n_words)
     b.ret()
@@ -116,12 +121,12 @@ def _add_words(b: Stage, group: Record, weights: Value, size: int, sums: Value, 
             for total, part in zip(quarters, _weights_of(b, weights + piece * (4 * size), size, leaves), strict=True):
                 total.value += part
     for word, quarters in enumerate(totals):
-        found = [total.value for total in quarters]
+        parts = [total.value for total in quarters]
         if size in b.isa.byte_lookup_sizes:  # unpacking left each 4 x 4 of rows transposed
-            found = [part.view(simd.floats) for part in simd.transpose_fours([part.view(simd.bytes) for part in found])]
-        for quarter, part in enumerate(found):
-            place = sums + ((first + word) * 4 + quarter) * simd.size
-            place.store(place.load(simd.floats) + part)
+            parts = [part.view(simd.floats) for part in simd.transpose_fours([part.view(simd.bytes) for part in parts])]
+        for quarter, part in enumerate(parts):
+            address = sums + ((first + word) * 4 + quarter) * simd.size
+            address.store(address.load(simd.floats) + part)
 
 
 def _weights_of(b: Stage, table: Value, size: int, leaves: Value) -> list[Value]:
@@ -129,7 +134,8 @@ def _weights_of(b: Stage, table: Value, size: int, leaves: Value) -> list[Value]
     simd = b.simd
     if size in b.isa.byte_lookup_sizes:
         parts = [simd.lookup_bytes(table + byte * size, size, leaves.load(simd.bytes)) for byte in range(4)]
-        low, high = simd.unpack(parts[0], parts[1], 1), simd.unpack(parts[2], parts[3], 1)
+        low = simd.unpack(parts[0], parts[1], 1)
+        high = simd.unpack(parts[2], parts[3], 1)
         return [part.view(simd.floats) for pair in zip(low, high, strict=True) for part in simd.unpack(*pair, 2)]
     if b.isa is PORTABLE or size > 32:
         rows = [range(quarter, simd.size, 4) for quarter in range(4)]
@@ -138,8 +144,9 @@ def _weights_of(b: Stage, table: Value, size: int, leaves: Value) -> list[Value]
 
 
 def arrange_weights(b: Builder, tables: Tables, isa: Isa) -> None:
-    """In our own copy of the tables, split the weights that this CPU looks up by byte into four planes of bytes."""
-    saved, table = b.stack(I32, max(SIZES)), b.variable(tables.section("weights"))
+    """In an opened model's tables, split the weights that this CPU looks up by byte into four planes of bytes."""
+    saved = b.stack(I32, max(SIZES))
+    table = b.variable(tables.section("weights"))
     with b.loop(0, tables["n_groups"]) as index:
         group = tables.record("groups", index)
         size, by_byte = group["size"], sum(isa.byte_lookup_sizes)
@@ -151,3 +158,23 @@ def arrange_weights(b: Builder, tables: Tables, isa: Isa) -> None:
                     for byte in range(4):
                         table.value.put("u1", size * byte + leaf, saved.get("u1", leaf * 4 + byte))
             table.value += size * 4
+
+
+def check_groups(b: Builder, tables: Tables, require: Require) -> None:
+    n_steps, n_weights = b.variable(0), b.variable(0)
+    with b.loop(0, tables["n_groups"]) as index:
+        group = tables.record("groups", index)
+        size, first = group["size"], n_steps.value
+        require(
+            "groups",
+            group["n_pieces"] - 1 < fmt.GROUP_PIECES,
+            (size >= 8) & (size <= fmt.PIECE_LEAVES) & (size & size - 1).equals(0),
+            (group["n_steps"] - 1 < size) & (group["n_steps"] % 4).equals(0),
+            group["first_output"] + tables["width"] <= tables["n_bias"],
+        )
+        n_steps.value += group["n_pieces"] * group["n_steps"]
+        n_weights.value += group["n_pieces"] * size * tables["width"]
+        require("groups", n_steps.value <= tables["n_steps"], n_weights.value <= tables["n_weights"])
+        with b.loop(0, group["n_pieces"]) as piece, b.loop(0, group["n_steps"]) as leaf:
+            step = tables.section("steps").get(fmt.STEP, first + piece * group["n_steps"] + leaf)
+            require("steps", step & 255 < b.maximum(leaf, 1), step >> 8 < tables.n_masks)

@@ -2,7 +2,7 @@
 
     for each band:
         copy its column, and the others in the same 32 bytes of each row, into vectors
-        rank each value by a binary search whose cuts are held in registers
+        rank each value by a binary search whose thresholds are held in registers
         transpose the eight vectors of ranks into eight bit planes
         mask[k] = rank > k, in two operations on the planes' upper and lower four bits
         bytes[group] ^= the bits of eight set tests, looked up by rank
@@ -15,18 +15,21 @@ Row `r` of the block is in word `r // size` of the eight, where `size` is the by
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_, or_
-from typing import Any
+
+from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Record, Value, Variable, vector
-from treelr_export.kernel.emit.state import TILE_BYTES, Stage, is_missing
+from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Builder, Record, Value, Variable, vector
 from treelr_export.kernel.isa import Isa
+from treelr_export.kernel.stage import TILE_BYTES, Require, Stage, Tables, is_missing
 
 
-def emit_masks(module: Any, isa: Isa, item: int) -> Stage:
+def emit_masks(module: ir.Module, isa: Isa, item: int) -> Stage:
     """The stage for input of `item` bytes a value."""
     b = Stage(module, isa, f"masks{item}")
-    size, masks, tile_columns = b.simd.size, b.area("masks"), TILE_BYTES // item
+    size = b.simd.size
+    masks = b.area("masks")
+    tile_columns = TILE_BYTES // item
     zeros = b.value(0, b.simd.ints)
     (masks + fmt.ZEROS * size).store(zeros)
     (masks + fmt.ONES * size).store(~zeros)
@@ -44,56 +47,63 @@ def emit_masks(module: Any, isa: Isa, item: int) -> Stage:
             _threshold_masks(b, band)
         _add_set_bytes(b, band)
     with b.loop(b.tables.first_set_mask, b.tables.n_masks, 8) as first:
-        places = [masks + (first + test) * size for test in range(8)]
-        for place, bits in zip(places, b.simd.transpose_bits([own.load(b.simd.ints) for own in places]), strict=True):
-            place.store(bits)
+        addresses = [masks + (first + test) * size for test in range(8)]
+        planes = b.simd.transpose_bits([address.load(b.simd.ints) for address in addresses])
+        for address, bits in zip(addresses, planes, strict=True):
+            address.store(bits)
     b.ret()
     return b
 
 
 def _load_tile(b: Stage, first_column: Value, item: int) -> None:
     """Whole vectors of rows by shuffles where either axis is contiguous, and the rest one value at a time."""
-    size, lanes, tile_columns = b.simd.size, b.simd.size // item, TILE_BYTES // item
-    row_stride, column_stride, n_rows = b.job["row_stride"], b.job["column_stride"], b.job["n_rows"]
+    size = b.simd.size
+    lanes = b.simd.size // item
+    tile_columns = TILE_BYTES // item
+    row_stride = b.job["row_stride"]
+    column_stride = b.job["column_stride"]
+    n_rows = b.job["n_rows"]
     x, columns = b.job["x"] + first_column * column_stride, b.area("columns")
-    n_columns, whole = b.minimum(b.tables["n_columns"], tile_columns), n_rows // lanes * lanes
+    n_columns = b.minimum(b.tables["n_columns"], tile_columns)
+    n_vector_rows = n_rows // lanes * lanes
     done = b.variable(0)
 
-    def place(column: Value | int, row: Value) -> Value:
+    def address(column: Value | int, row: Value) -> Value:
         return columns + column * (b.isa.block_rows * item) + row * item
 
     for by_rows in b.branches(column_stride.equals(item) & n_columns.equals(tile_columns)):
         if by_rows:
-            with b.loop(0, whole, lanes) as row:
+            with b.loop(0, n_vector_rows, lanes) as row:
                 start = x + row * row_stride
                 parts = [(start + row_stride * lane).load(vector(I8, TILE_BYTES)) for lane in range(lanes)]
-                turned = [values for half in (0, 16) for values in _turn(b, parts, half, item)]
-                for column, values in enumerate(turned):
-                    place(column, row).store(values)
-            done.value = whole
+                transposed = [values for half in (0, 16) for values in _transpose_rows(b, parts, half, item)]
+                for index, values in enumerate(transposed):
+                    address(index, row).store(values)
+            done.value = n_vector_rows
         else:
             with b.when(row_stride.equals(item)):
-                with b.loop(0, n_columns) as own, b.loop(0, whole, lanes) as row:
-                    place(own, row).store((x + own * column_stride + row * item).load(b.simd.bytes))
-                done.value = whole
-    with b.loop(0, n_columns) as own:
+                with b.loop(0, n_columns) as column, b.loop(0, n_vector_rows, lanes) as row:
+                    address(column, row).store((x + column * column_stride + row * item).load(b.simd.bytes))
+                done.value = n_vector_rows
+    with b.loop(0, n_columns) as column:
         with b.loop(done.value, b.n_words * size, lanes) as row:
-            place(own, row).store(b.value(0, b.simd.bytes))
+            address(column, row).store(b.value(0, b.simd.bytes))
         with b.loop(done.value, n_rows) as row:
-            place(own, row).store((x + own * column_stride + row * row_stride).load(I32 if item == 4 else I64))
+            address(column, row).store((x + column * column_stride + row * row_stride).load(I32 if item == 4 else I64))
 
 
-def _turn(b: Stage, rows: Sequence[Value], start: int, item: int) -> Sequence[Value]:
+def _transpose_rows(b: Stage, rows: Sequence[Value], start: int, item: int) -> Sequence[Value]:
     """A vector for each column in the 16 bytes from `start` of these rows."""
     n_columns, vectors = 16 // item, []
     for column in range(n_columns):
-        own = rows[column::n_columns]
-        first, second = (
-            (own[0], own[0]) if len(own) == 1 else (b.concat(own[: len(own) // 2]), b.concat(own[len(own) // 2 :]))
-        )
-        vectors.append(
-            b.shuffle(first, second, [TILE_BYTES * row + start + byte for row in range(len(own)) for byte in range(16)])
-        )
+        selected = rows[column::n_columns]
+        if len(selected) == 1:
+            first = second = selected[0]
+        else:
+            first = b.concat(selected[: len(selected) // 2])
+            second = b.concat(selected[len(selected) // 2 :])
+        picks = [TILE_BYTES * row + start + byte for row in range(len(selected)) for byte in range(16)]
+        vectors.append(b.shuffle(first, second, picks))
     return b.simd.transpose_fours(vectors) if item == 4 else b.simd.unpack(vectors[0], vectors[1], 8)
 
 
@@ -101,14 +111,15 @@ def _rank(b: Stage, band: Record, column: Value, item: int) -> None:
     """Level k of the search sets bit k, in one masked operation, so a rank comes out with its bits reversed."""
     simd, size = b.simd, b.simd.size
     floats, ints = (simd.of(F32), simd.of(I32)) if item == 4 else (simd.of(F64), simd.of(I64))
-    levels, n_levels = b.tables.section("cuts") + band["first_cut"] * item, band["n_levels"]
+    levels = b.tables.section("thresholds") + band["first_threshold"] * item
+    n_levels = band["n_levels"]
     one = (b.tables["item_size"] // item).to(ints.element)  # LLVM turns a constant into three operations
 
     def search(values: Sequence[Value], nodes: Sequence[Variable], level: int) -> None:
         table = levels + 2**level * item
         for x, node in zip(values, nodes, strict=True):
-            cut = simd.lookup(table, 2**level, node.value) if level else table.get(f"f{item}")
-            node.value = b.select(x > cut, node.value | one << level, node.value)
+            threshold = simd.lookup(table, 2**level, node.value) if level else table.get(f"f{item}")
+            node.value = b.select(x > threshold, node.value | one << level, node.value)
         if level < 7:
             with b.when(n_levels > level + 1):
                 search(values, nodes, level + 1)
@@ -121,7 +132,7 @@ def _rank(b: Stage, band: Record, column: Value, item: int) -> None:
         ranks = [node.value for node in nodes]
         quarters = ranks if item == 4 else [b.concat(ranks[at : at + 2]).to(I32) for at in range(0, len(ranks), 2)]
         for word in range(n_words):
-            parts = (part << 8 * q for q, part in enumerate(quarters[4 * word : 4 * word + 4]))
+            parts = (part << 8 * quarter for quarter, part in enumerate(quarters[4 * word : 4 * word + 4]))
             (b.area("ranks") + (first + word) * size).store(reduce(or_, parts))
 
     # Each level waits for the last, so eight vectors are searched side by side.
@@ -139,7 +150,9 @@ def _at_least(b: Stage, planes: Sequence[Value]) -> list[Value]:
 
 
 def _threshold_masks(b: Stage, band: Record) -> None:
-    size, ints, ladder = b.simd.size, b.simd.ints, b.area("ladder")
+    size = b.simd.size
+    ints = b.simd.ints
+    ladder = b.area("ladder")
     planes = b.simd.transpose_bits([(b.area("ranks") + word * size).load(ints) for word in range(8)])
     missing = reduce(and_, planes)
     for bit, plane in enumerate(planes):  # put the bits back in order, with zeros above them
@@ -152,7 +165,8 @@ def _threshold_masks(b: Stage, band: Record) -> None:
     masks = b.area("masks") + band["first_mask"] * size
     missing_left = b.tables.section("missing_left") + band["first_mask"] * 4
     with b.loop(0, (band["n_tests"] + 15) // 16) as high:
-        same, above = (ladder + high * size).load(ints), (ladder + (high + 1) * size).load(ints)
+        same = (ladder + high * size).load(ints)
+        above = (ladder + (high + 1) * size).load(ints)
         for low in range(16):
             test = high * 16 + low
             excluded = missing & (missing_left + test * 4).load(I32)
@@ -161,13 +175,36 @@ def _threshold_masks(b: Stage, band: Record) -> None:
 
 def _add_set_bytes(b: Stage, band: Record) -> None:
     """Until the last band, a group's eight masks hold its eight words of bytes."""
-    simd, masks = b.simd, b.area("masks") + b.tables.first_set_mask * b.simd.size
+    simd = b.simd
+    masks = b.area("masks") + b.tables.first_set_mask * b.simd.size
     for n_levels in b.cases(band["n_levels"], (5, 6, 8)):
-        with b.loop(0, band["n_sets"]) as own, b.loop(0, b.n_words) as word:
-            entry = band["first_set"] + own
-            table, ranks = b.tables.record("sets", entry).start, (b.area("ranks") + word * simd.size).load(simd.bytes)
-            found = simd.lookup_bytes(table, 2**n_levels, ranks)
+        with b.loop(0, band["n_sets"]) as index, b.loop(0, b.n_words) as word:
+            entry = band["first_set"] + index
+            table = b.tables.record("sets", entry).start
+            ranks = (b.area("ranks") + word * simd.size).load(simd.bytes)
+            bits = simd.lookup_bytes(table, 2**n_levels, ranks)
             if n_levels < 8:
-                found = b.select(ranks < fmt.MISSING_RANK, found, (table + fmt.MISSING_RANK).load(I8))
-            place = masks + (b.tables.section("set_groups").get("u4", entry) * 8 + word) * simd.size
-            place.store(place.load(simd.bytes) ^ found)
+                bits = b.select(ranks < fmt.MISSING_RANK, bits, (table + fmt.MISSING_RANK).load(I8))
+            address = masks + (b.tables.section("set_groups").get("u4", entry) * 8 + word) * simd.size
+            address.store(address.load(simd.bytes) ^ bits)
+
+
+def check_bands(b: Builder, tables: Tables, require: Require) -> None:
+    n_sets = b.variable(0)
+    with b.loop(0, tables["n_bands"]) as index:
+        band = tables.record("bands", index)
+        require("bands", band["n_levels"] - 1 < 8)
+        n_stored = b.maximum(1 << band["n_levels"], 16)
+        n_sets.value += band["n_sets"]
+        require(
+            "bands",
+            band["column"] < tables["n_columns"],
+            (band["first_threshold"] + n_stored) * tables["item_size"] <= tables["n_thresholds"] * 4,
+            band["n_tests"] <= fmt.BAND_THRESHOLDS,
+            band["first_mask"] + band["n_tests"] <= tables["n_missing_left"],
+            band["first_set"] + band["n_sets"] <= tables["n_sets"],
+            n_sets.value <= tables["n_sets"],
+        )
+    require("sets", tables["n_sets"].equals(tables["n_set_groups"]))
+    with b.loop(0, tables["n_sets"]) as index:
+        require("sets", tables.section("set_groups").get("u4", index) < tables["n_mask_groups"])

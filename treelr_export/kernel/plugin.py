@@ -5,20 +5,20 @@ is created, and splits a large batch over onnxruntime's own thread pool.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import I8, I32, I64, POINTER, PTR, VOID, Builder, Operand, Type, Value
-from treelr_export.kernel.emit.core import NO_MEMORY, slice_job
-from treelr_export.kernel.emit.state import ALLOCATOR, JOB, TABLES_AT, Tables
-from treelr_export.kernel.isa import AVX2, AVX512, Isa
+from treelr_export.kernel.entry_points import NO_MEMORY, slice_job
+from treelr_export.kernel.isa import Isa
+from treelr_export.kernel.simd import best_x86_isa
+from treelr_export.kernel.stage import ALLOCATOR, JOB, TABLES_AT, Tables
 from treelr_export.model.arrays import Dtype
 
 _API_VERSION = 17  # the first with KernelContext_ParallelFor
-_API = {  # places in OrtApi, a table of functions that only ever grows
+_API = {  # indices into OrtApi, a table of functions that only ever grows
     "CreateStatus": 0,
     "CreateCustomOpDomain": 26,
     "CustomOpDomain_Add": 27,
@@ -41,7 +41,7 @@ _API = {  # places in OrtApi, a table of functions that only ever grows
 }
 _FLOAT, _UINT8, _INT64, _DOUBLE = 1, 2, 7, 11  # ONNX element types
 _INVALID_ARGUMENT = 2
-_TASK_ROWS, _MOST_TASKS = 512, 64
+_TASK_ROWS, _MAX_TASKS = 512, 64
 
 _KERNEL = np.dtype([(name, POINTER) for name in ("api", "allocator", "state", "score", "close")])
 _WORK = np.dtype([("kernel", POINTER), ("job", POINTER), ("task_rows", "u8"), ("failed", "u8")])
@@ -56,7 +56,7 @@ class _OrtFunction(Builder):
         return self.call(self.api.get(POINTER, _API[name]), *args, result=result)
 
     def check(self, name: str, *args: Operand) -> None:
-        """Call, and hand any failure to our own caller."""
+        """Call, and hand any failure to the caller."""
         status = self.raw(name, *args)
         with self.when(status.differs(0)):
             self.ret(status)
@@ -73,7 +73,7 @@ class _OrtFunction(Builder):
             self.ret(self.raw("CreateStatus", self.value(_INVALID_ARGUMENT, I32), text))
 
 
-def emit_plugin(isas: Sequence[Isa], system: str) -> Any:
+def emit_plugin(isas: Sequence[Isa], system: str) -> ir.Module:
     """The library's own module. It is linked with `emit_core` of each of `isas`."""
     module = ir.Module("treelr_plugin")
     allocate, release = _emit_allocator(module)
@@ -92,9 +92,8 @@ def emit_plugin(isas: Sequence[Isa], system: str) -> Any:
     b.api = b.call(b.args[1].load(PTR), b.value(_API_VERSION, I32), result=PTR)  # OrtApiBase.GetApi
     with b.when(b.api.equals(0)):
         b.ret(0)  # the runtime is too old: register nothing, and the standard body runs
-    domain = b.fetch(
-        "CreateCustomOpDomain", b.constant(fmt.DOMAIN)
-    )  # it must outlive every session, so it is not freed
+    # The domain must outlive every session, so it is never freed.
+    domain = b.fetch("CreateCustomOpDomain", b.constant(fmt.DOMAIN))
     for operator in operators:
         b.check("CustomOpDomain_Add", domain, b.address_of(operator))
     b.check("AddCustomOpDomain", b.args[0], domain)
@@ -108,17 +107,17 @@ def emit_plugin(isas: Sequence[Isa], system: str) -> Any:
 
 def _stay_loaded(b: Builder, system: str) -> None:
     """Java's `SessionOptions.close()` unloads the library even under live sessions, so it pins itself in memory."""
-    found = b.stack(PTR, 4)
+    module_info = b.stack(PTR, 4)
     if system == "windows":
         pin_from_address = b.value(0x1 | 0x4, I32)
-        b.call("GetModuleHandleExW", pin_from_address, b.address_of(b), found, result=I32)
+        b.call("GetModuleHandleExW", pin_from_address, b.address_of(b), module_info, result=I32)
     elif system == "macos":
-        with b.when(b.call("dladdr", b.address_of(b), found, result=I32).differs(0)):
+        with b.when(b.call("dladdr", b.address_of(b), module_info, result=I32).differs(0)):
             lazy_no_delete = b.value(0x1 | 0x80, I32)
-            b.call("dlopen", found.load(PTR), lazy_no_delete, result=PTR)
+            b.call("dlopen", module_info.load(PTR), lazy_no_delete, result=PTR)
 
 
-def _emit_allocator(module: Any) -> tuple[Builder, Builder]:
+def _emit_allocator(module: ir.Module) -> tuple[Builder, Builder]:
     allocate = b = _OrtFunction(module, "allocate", [PTR, I64], PTR)
     kernel, out = b.args[0].record(_KERNEL), b.stack(PTR)
     b.api = kernel["api"]
@@ -136,30 +135,27 @@ def _emit_allocator(module: Any) -> tuple[Builder, Builder]:
     return allocate, b
 
 
-def _emit_create(module: Any, isas: Sequence[Isa], dtype: Dtype, allocate: Builder, release: Builder) -> Builder:
+def _emit_create(module: ir.Module, isas: Sequence[Isa], dtype: Dtype, allocate: Builder, release: Builder) -> Builder:
     b = _OrtFunction(module, f"create_{dtype}", [PTR] * 4, PTR)
     _, b.api, info, out = b.args
     is_constant = b.stack(I32)
     tensor = b.fetch("KernelInfoGetConstantInput_tensor", info, 1, is_constant)
     b.refuse(is_constant.load(I32).equals(0), "The kernel tables must be a constant initializer.")
     shape = b.fetch("GetTensorTypeAndShape", tensor)
-    n_bytes, element = (
-        b.fetch("GetTensorShapeElementCount", shape, result=I64),
-        b.fetch("GetTensorElementType", shape, result=I32),
-    )
+    n_bytes = b.fetch("GetTensorShapeElementCount", shape, result=I64)
+    element = b.fetch("GetTensorElementType", shape, result=I32)
     b.raw("ReleaseTensorTypeAndShapeInfo", shape, result=VOID)
     b.refuse(element.differs(_UINT8), "The kernel tables must be uint8.")
-    tables, heap = b.fetch("GetTensorMutableData", tensor), b.fetch("GetAllocatorWithDefaultOptions")
+    tables = b.fetch("GetTensorMutableData", tensor)
+    heap = b.fetch("GetAllocatorWithDefaultOptions")
 
     kernel = b.fetch("AllocatorAlloc", heap, _KERNEL.itemsize).record(_KERNEL)
     kernel["api"], kernel["allocator"] = b.api, heap
     allocator = b.stack(I8, ALLOCATOR.itemsize).record(ALLOCATOR)
-    allocator["allocate"], allocator["release"], allocator["context"] = (
-        b.address_of(allocate),
-        b.address_of(release),
-        kernel.start,
-    )
-    for choice in b.cases(_best_x86(b, isas) if len(isas) > 1 else b.value(0), range(len(isas))):
+    allocator["allocate"] = b.address_of(allocate)
+    allocator["release"] = b.address_of(release)
+    allocator["context"] = kernel.start
+    for choice in b.cases(best_x86_isa(b, isas) if len(isas) > 1 else b.value(0), range(len(isas))):
         name, item = isas[choice].name, np.dtype(dtype).itemsize
         kernel["score"] = b.address_of(b.declare(f"score_{name}", [PTR, PTR], I64))
         kernel["close"] = b.address_of(b.declare(f"close_{name}", [PTR], VOID))
@@ -172,36 +168,7 @@ def _emit_create(module: Any, isas: Sequence[Isa], dtype: Dtype, allocate: Build
     return b
 
 
-def _best_x86(b: Builder, isas: Sequence[Isa]) -> Value:
-    """The place in `isas` of the best set that both the CPU and the operating system support."""
-
-    def instruction(text: str, constraints: str, *args: int) -> list[Value]:
-        n_results = constraints.count("=")
-        signature = ir.FunctionType(ir.LiteralStructType([I32] * n_results), [I32] * len(args))
-        results = b.ir.asm(signature, text, constraints, [I32(argument) for argument in args], side_effect=True)
-        return [Value(b, b.ir.extract_value(results, index)).to(I64) for index in range(n_results)]
-
-    def cpuid(leaf: int) -> list[Value]:
-        return instruction("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}", leaf, 0)
-
-    def has(register: Value, *bits: int) -> Value:
-        mask = sum(1 << bit for bit in bits)
-        return (register & mask).equals(mask)
-
-    choice = b.variable(len(isas) - 1)
-    with b.when((cpuid(0)[0] >= 7) & has(cpuid(1)[2], 12, 22, 23, 27, 28, 29)):  # FMA MOVBE POPCNT OSXSAVE AVX F16C
-        saved, extended = instruction("xgetbv", "={ax},={dx},{cx}", 0)[0], cpuid(7)
-        with b.when(
-            has(saved, 1, 2) & has(extended[1], 3, 5, 8) & has(cpuid(0x80000001)[2], 5)
-        ):  # BMI1 AVX2 BMI2 LZCNT
-            wide = (
-                has(saved, 5, 6, 7) & has(extended[1], 16, 17, 28, 30, 31) & has(extended[2], 1)
-            )  # F DQ CD BW VL VBMI
-            choice.value = b.select(wide, b.value(isas.index(AVX512)), isas.index(AVX2))
-    return choice.value
-
-
-def _emit_destroy(module: Any, release: Builder) -> Builder:
+def _emit_destroy(module: ir.Module, release: Builder) -> Builder:
     b = Builder(module, "destroy", [PTR])
     kernel = b.args[0].record(_KERNEL)
     with b.when(kernel.start.differs(0)):
@@ -211,7 +178,7 @@ def _emit_destroy(module: Any, release: Builder) -> Builder:
     return b
 
 
-def _emit_task(module: Any) -> Builder:
+def _emit_task(module: ir.Module) -> Builder:
     b = Builder(module, "task", [PTR, I64])
     work = b.args[0].record(_WORK)
     kernel, count = work["kernel"].record(_KERNEL), work["task_rows"]
@@ -222,9 +189,11 @@ def _emit_task(module: Any) -> Builder:
     return b
 
 
-def _emit_compute(module: Any, dtype: Dtype, labels: bool, task: Builder) -> Builder:
+def _emit_compute(module: ir.Module, dtype: Dtype, labels: bool, task: Builder) -> Builder:
     b = _OrtFunction(module, f"compute_{fmt.operator_name(dtype, labels=labels)}", [PTR, PTR], PTR)
-    kernel, context, item = b.args[0].record(_KERNEL), b.args[1], np.dtype(dtype).itemsize
+    kernel = b.args[0].record(_KERNEL)
+    context = b.args[1]
+    item = np.dtype(dtype).itemsize
     b.api, tables = kernel["api"], Tables(kernel["state"] + TABLES_AT)
     x = b.fetch("KernelContext_GetInput", context, 0)
     shape, dims = b.fetch("GetTensorTypeAndShape", x), b.stack(I64, 2)
@@ -246,10 +215,13 @@ def _emit_compute(module: Any, dtype: Dtype, labels: bool, task: Builder) -> Bui
     job["row_stride"], job["column_stride"] = tables["n_columns"] * item, item
     job["scores"], job["best"] = output(0, 2), output(1, 1) if labels else 0
     work = b.stack(I8, _WORK.itemsize).record(_WORK)
-    task_rows = (n_rows // (_TASK_ROWS * _MOST_TASKS) + 1) * _TASK_ROWS
-    work["kernel"], work["job"], work["task_rows"], work["failed"] = kernel.start, job.start, task_rows, 0
-    for alone in b.branches(n_rows <= _TASK_ROWS):
-        if alone:
+    task_rows = (n_rows // (_TASK_ROWS * _MAX_TASKS) + 1) * _TASK_ROWS
+    work["kernel"] = kernel.start
+    work["job"] = job.start
+    work["task_rows"] = task_rows
+    work["failed"] = 0
+    for one_task in b.branches(n_rows <= _TASK_ROWS):
+        if one_task:
             b.call(task, work.start, 0)
         else:
             n_tasks = (n_rows + task_rows - 1) // task_rows
@@ -259,33 +231,37 @@ def _emit_compute(module: Any, dtype: Dtype, labels: bool, task: Builder) -> Bui
     return b
 
 
-def _custom_op(module: Any, dtype: Dtype, labels: bool, create: Builder, compute: Builder, destroy: Builder) -> Any:
+def _custom_op(
+    module: ir.Module, dtype: Dtype, labels: bool, create: Builder, compute: Builder, destroy: Builder
+) -> ir.GlobalVariable:
     """A constant `struct OrtCustomOp`, as of API version 17."""
     name = fmt.operator_name(dtype, labels=labels)
 
-    def giving(result: Type, first: int | str, second: int | None = None) -> Any:
+    def getter(result: Type, first: int | str, second: int | None = None) -> ir.Function:
         """A function of (operator, index). Some callers pass no index, and then it is not read."""
         b = Builder(module, module.get_unique_name(f"{name}_field"), [PTR, I64], result)
         value = b.constant(first) if isinstance(first, str) else b.value(first, result)
         b.ret(value if second is None else b.select(b.args[1].equals(0), value, second))
         return b.function
 
-    zero, one, null = giving(I32, 0), giving(I32, 1), PTR(None)
+    zero, one, null = getter(I32, 0), getter(I32, 1), PTR(None)
     members = [
         I32(_API_VERSION),
         null,  # CreateKernel; its V2 below can report an error
-        giving(PTR, name),
-        giving(PTR, "CPUExecutionProvider"),
-        *(giving(I32, _FLOAT if dtype == "float32" else _DOUBLE, _UINT8), giving(I64, 2)),  # inputs
-        *(giving(I32, _FLOAT, _INT64), giving(I64, 1 + labels)),  # outputs
+        getter(PTR, name),
+        getter(PTR, "CPUExecutionProvider"),
+        *(getter(I32, _FLOAT if dtype == "float32" else _DOUBLE, _UINT8), getter(I64, 2)),  # inputs
+        *(getter(I32, _FLOAT, _INT64), getter(I64, 2 if labels else 1)),  # outputs
         *(null, destroy.function),  # KernelCompute, KernelDestroy
         *(zero, zero, zero),  # every input and output is required; default memory
         *(one, one, one, one),  # for variadic inputs and outputs, of which there are none
         *(create.function, compute.function),  # CreateKernelV2, KernelComputeV2
         null,  # InferOutputShapeFn
-        *(one, giving(I32, 2**31 - 1)),  # the first and last opset
+        *(one, getter(I32, 2**31 - 1)),  # the first and last opset
     ]
     value = ir.Constant.literal_struct(members)
     operator = ir.GlobalVariable(module, value.type, name)
-    operator.linkage, operator.global_constant, operator.initializer = "internal", True, value
+    operator.linkage = "internal"
+    operator.global_constant = True
+    operator.initializer = value
     return operator

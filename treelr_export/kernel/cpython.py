@@ -7,15 +7,14 @@
 It reads the fields of `ndarray` and `bytes` that their C headers expose. Every address comes in through the binding.
 """
 
-from typing import Any
-
 import numpy as np
+from llvmlite import ir
 
 from treelr_export.kernel.builder import I8, I32, I64, POINTER, PTR, Builder
-from treelr_export.kernel.emit.state import JOB, TABLES_AT, Tables
 from treelr_export.kernel.isa import Isa
+from treelr_export.kernel.stage import JOB, TABLES_AT, Tables
 
-NUMPY_API = {"PyArray_New": 93, "PyArray_EquivTypes": 182}  # with their places in NumPy's table of C functions
+NUMPY_API = {"PyArray_New": 93, "PyArray_EquivTypes": 182}  # with their indices in NumPy's table of C functions
 C_API = ("Py_IncRef", "Py_DecRef", "PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread")
 BINDING = np.dtype([(name, POINTER) for name in ("state", "none", "ndarray", "dtype", *NUMPY_API, *C_API)])
 _HEAD = object.__basicsize__
@@ -26,12 +25,13 @@ _ARRAY = np.dtype(
         "offsets": [_HEAD - 8, _HEAD, _HEAD + 8, _HEAD + 16, _HEAD + 24, _HEAD + 40],
     }
 )
-_UNLOCKED_FROM = 16  # rows; for fewer, handing over the interpreter lock costs more than it frees
+_MIN_ROWS_TO_UNLOCK = 16  # for fewer, handing over the interpreter lock costs more than it frees
 
 
-def emit_python(module: Any, isa: Isa) -> None:
+def emit_python(module: ir.Module, isa: Isa) -> None:
     b = Builder(module, "python_score", [PTR, PTR], PTR, public=True)
-    binding, array = (b.args[0] + (bytes.__basicsize__ - 1)).record(BINDING), b.args[1].record(_ARRAY)
+    binding = (b.args[0] + (bytes.__basicsize__ - 1)).record(BINDING)
+    array = b.args[1].record(_ARRAY)
     tables, null = Tables(binding["state"] + TABLES_AT), b.value(0, PTR)
 
     def decline() -> None:
@@ -62,7 +62,7 @@ def emit_python(module: Any, isa: Isa) -> None:
     job["row_stride"], job["column_stride"] = array["strides"].get("i8", 0), array["strides"].get("i8", 1)
 
     thread = b.variable(null)
-    with b.when(n_rows >= _UNLOCKED_FROM):
+    with b.when(n_rows >= _MIN_ROWS_TO_UNLOCK):
         thread.value = b.call(binding["PyEval_SaveThread"], result=PTR)
     done = b.call(f"score_{isa.name}", binding["state"], job.start)
     with b.when(thread.value.differs(0)):

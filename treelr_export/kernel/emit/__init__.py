@@ -1,1 +1,0 @@
-"""The kernel as LLVM IR, one module a stage."""

@@ -1,1 +1,0 @@
-"""A forest as the tables of `treelr_export.kernel.format`."""
