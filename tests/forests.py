@@ -7,7 +7,7 @@ from treelr_export.model.forest import Feature, Tree, build_forest
 from treelr_export.model.link import IDENTITY
 from treelr_export.model.scorer import Scorer
 
-ODD_VALUES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e300, -1e300, 5e-324, -5e-324]
+SPECIAL_VALUES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e300, -1e300, 5e-324, -5e-324]
 
 
 def random_tree(rng, n_leaves, n_features, pool, *, width=1, sets=0.0, chain=False, first_output=0):
@@ -50,7 +50,7 @@ def random_scorer(
 
 
 def random_rows(scorer, n_rows, dtype, seed=0):
-    """Values on and beside the cuts, and odd ones."""
+    """Values on and beside the thresholds, and special ones."""
     rng = np.random.default_rng(seed)
     with np.errstate(over="ignore"):
         thresholds = np.concatenate([scorer.forest.thresholds, [-1e-35, 1e-35, -0.25, 0.5]]).astype(dtype)
@@ -58,4 +58,6 @@ def random_rows(scorer, n_rows, dtype, seed=0):
             [thresholds, np.nextafter(thresholds, thresholds + 1), np.nextafter(thresholds, thresholds - 1)]
         )
         shape = n_rows, len(scorer.columns)
-        return np.where(rng.random(shape) < 0.1, rng.choice(ODD_VALUES, shape), rng.choice(near, shape)).astype(dtype)
+        return np.where(rng.random(shape) < 0.1, rng.choice(SPECIAL_VALUES, shape), rng.choice(near, shape)).astype(
+            dtype
+        )

@@ -15,8 +15,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, n_left: in
 
 
 def titled(fields: Iterable[tuple[str, Sequence[str]]]) -> str:
-    """Each label once, with its lines beside it."""
-    return "\n".join(f"{'' if n else label:<9} {line}" for label, lines in fields for n, line in enumerate(lines))
+    """Each title once, with its lines beside it."""
+    output = []
+    for title, lines in fields:
+        for index, line in enumerate(lines):
+            heading = title if index == 0 else ""
+            output.append(f"{heading:<9} {line}")
+    return "\n".join(output)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,1 +1,10 @@
-"""Frozen array types, pure passes over them, and the NumPy evaluator that defines what they mean."""
+"""The one model that every reader produces and every engine runs: frozen types of NumPy arrays.
+
+- `scorer`: a whole model, `link(bias + leaf values + terms)`. Start here.
+- `forest`: the trees, and the one routing rule. `link`: from margins to scores. `columns`: the input and its rows.
+- `evaluate`: the plain NumPy evaluator, which defines what all of these mean.
+- `prune` and `precision`: passes from a model to an equal one.
+- `splits`: a forest's distinct tests, which the engines run.
+- `hash`: the hash that an exported file stores.
+- `arrays`: array type names and index arithmetic.
+"""

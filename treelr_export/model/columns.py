@@ -21,7 +21,7 @@ def with_current_names(state: dict[str, object]) -> dict[str, object]:
 class Column:
     """One input column: numbers, or text if it has `categories`.
 
-    Inside a model a text cell is its index in `categories`, NaN if it is empty, and `UNSEEN` otherwise.
+    Inside a model a text value is its index in `categories`, NaN if it is missing, and `UNSEEN` otherwise.
     """
 
     name: str
@@ -36,17 +36,19 @@ class Column:
 
     @cached_property
     def codes(self) -> dict[str, float]:
-        return {label: float(code) for code, label in enumerate(self.categories or ())} | {"": np.nan}
+        return {category: float(code) for code, category in enumerate(self.categories or ())} | {"": np.nan}
 
 
 class CategoryIds:
-    """Numbers for a text column's cells: its labels in order, then an empty cell, and `unseen` for any other."""
+    """Integer ids for a text column: its categories in order, then the missing value, then `unseen` for any other."""
 
-    def __init__(self, labels: Sequence[str], unseen: int) -> None:
-        self._ids, self._unseen = dict(zip((*labels, ""), count(unseen - len(labels) - 1))), unseen
+    def __init__(self, categories: Sequence[str], unseen: int) -> None:
+        first_id = unseen - len(categories) - 1
+        self._ids = dict(zip((*categories, ""), count(first_id)))
+        self._unseen = unseen
 
-    def __call__(self, cells: Collection[str]) -> Ints:
-        return np.fromiter(map(self._ids.get, cells, repeat(self._unseen)), np.int64, len(cells))
+    def __call__(self, values: Collection[str]) -> Ints:
+        return np.fromiter(map(self._ids.get, values, repeat(self._unseen)), np.int64, len(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +67,9 @@ class Rows:
 
 def positions(columns: Sequence[Column]) -> tuple[list[int], list[int]]:
     """Which of the columns are in `Rows.numbers`, and which in `Rows.text`."""
-    return [i for i, c in enumerate(columns) if not c.is_text], [i for i, c in enumerate(columns) if c.is_text]
+    numeric = [index for index, column in enumerate(columns) if not column.is_text]
+    text = [index for index, column in enumerate(columns) if column.is_text]
+    return numeric, text
 
 
 def encode(columns: Sequence[Column], rows: Rows) -> Floats:
@@ -73,19 +77,19 @@ def encode(columns: Sequence[Column], rows: Rows) -> Floats:
     numeric, text = positions(columns)
     matrix = np.empty((len(rows), len(columns)))
     matrix[:, numeric] = rows.numbers
-    for cells, index in zip(rows.text.T, text, strict=True):
+    for values, index in zip(rows.text.T, text, strict=True):
         codes = columns[index].codes
-        matrix[:, index] = [codes.get(cell, UNSEEN) for cell in cells]
+        matrix[:, index] = [codes.get(value, UNSEEN) for value in values]
     return matrix
 
 
 def decode(columns: Sequence[Column], matrix: Floats) -> Rows:
-    """Rows that encode to `matrix`. An unseen label is spelled as an integer, which any kind of label can hold."""
+    """Rows that encode to `matrix`. An unseen category is spelled as an integer, which is valid in any column."""
     numeric, text = positions(columns)
-    cells = np.empty((len(matrix), len(text)), object)
-    for place, index in enumerate(text):
+    values = np.empty((len(matrix), len(text)), object)
+    for position, index in enumerate(text):
         column = columns[index]
-        unseen = next(label for n in range(len(column.codes) + 1) if (label := str(987654321 + n)) not in column.codes)
-        labels = (*(column.categories or ()), "", unseen)
-        cells[:, place] = [labels[code] for code in np.nan_to_num(matrix[:, index], nan=-2).astype(np.int64)]
-    return Rows(matrix[:, numeric], cells)
+        unseen = next(category for category in map(str, count(987654321)) if category not in column.codes)
+        categories = (*(column.categories or ()), "", unseen)
+        values[:, position] = [categories[code] for code in np.nan_to_num(matrix[:, index], nan=-2).astype(np.int64)]
+    return Rows(matrix[:, numeric], values)

@@ -15,13 +15,14 @@ def is_missing(x: Floats, low: Floats | float, high: Floats | float) -> Bools:
 
 
 def goes_right(forest: Forest, splits: Ints, x: Floats) -> Bools:
-    """Whether each split sends the value beside it to the right."""
+    """Whether each split sends its value in `x` to the right."""
     first = forest.threshold_start[splits]
     low, high = first, forest.threshold_start[splits + 1]
-    while (searching := low < high).any():  # a binary search for the first cut that x does not exceed
+    while (searching := low < high).any():  # a binary search for the first threshold that x does not exceed
         middle = np.where(searching, (low + high) // 2, first)
         exceeds = x > forest.thresholds[middle]
-        low, high = np.where(searching & exceeds, middle + 1, low), np.where(searching & ~exceeds, middle, high)
+        low = np.where(searching & exceeds, middle + 1, low)
+        high = np.where(searching & ~exceeds, middle, high)
     interval = np.array([feature.missing for feature in forest.features]).reshape(-1, 2)[forest.feature[splits]]
     missing = is_missing(x, interval[:, 0], interval[:, 1])
     return np.where(missing, forest.missing_right[splits], (low - first) % 2 == 1)
@@ -45,11 +46,11 @@ def term_margins(term: Term, x: Floats) -> Floats:
         with np.errstate(invalid="ignore", over="ignore"):
             present = np.clip(x, *term.bounds)[:, None] * term.weights
         return np.where(is_missing(x, *term.missing)[:, None], term.if_missing, present)
-    place = np.searchsorted(term.categories, x)
-    known = place < len(term.categories)
-    known[known] = term.categories[place[known]] == x[known]
+    index = np.searchsorted(term.categories, x)
+    known = index < len(term.categories)
+    known[known] = term.categories[index[known]] == x[known]
     added = np.where(np.isnan(x)[:, None], term.if_missing, term.if_unseen)
-    added[known] = term.weights[place[known]]
+    added[known] = term.weights[index[known]]
     return added
 
 

@@ -1,12 +1,12 @@
 """Trees as flat arrays, with one routing rule for every library.
 
-A split reads one feature and holds sorted float64 *cuts*:
+A split reads one feature and holds sorted float64 thresholds:
 
 - a missing value goes right if `missing_right`;
-- any other value goes right if it exceeds an odd number of the cuts.
+- any other value goes right if it exceeds an odd number of the thresholds.
 
-One cut is the usual `x <= threshold` goes left. More cuts are a union of intervals, which covers category sets
-under any rule for turning a value into a code. Readers choose cuts that are exact for every float64 value.
+With one threshold this is the usual rule: `x <= threshold` goes left. Several make a union of intervals, which covers
+category sets under any rule for turning a value into a code. Readers choose thresholds exact for every float64 value.
 """
 
 import math
@@ -40,17 +40,17 @@ class Feature:
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """One tree as a reader finds it: node 0 is the root, the rest come in any order, and dead nodes may remain."""
+    """One tree from a reader: node 0 is the root, the rest come in any order, and some may be unreachable."""
 
     left: Array  # int, (n_nodes,); negative at a leaf
     right: Array  # int, (n_nodes,)
     feature: Array  # int, (n_nodes,); an index into the forest's features
-    threshold: Array  # float64, (n_nodes,); the one cut of each split that is not in `sets`
+    threshold: Array  # float64, (n_nodes,); the one threshold of each split that is not in `sets`
     missing_right: Array  # bool, (n_nodes,)
     leaf_id: Array  # int, (n_nodes,); what the training library calls each leaf
     values: Array  # float64, (n_nodes, width); what each leaf adds to the margins
     first_output: int = 0  # the first of the `width` margins that this tree adds to
-    sets: Mapping[int, Floats] = field(default_factory=dict)  # node to its sorted cuts, for any other number of them
+    sets: Mapping[int, Floats] = field(default_factory=dict)  # a node's sorted thresholds, if not exactly one
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Forest:
     right: Ints  # (n_nodes,); -1 at a leaf
     feature: Ints  # (n_nodes,); 0 at a leaf
     missing_right: Bools  # (n_nodes,)
-    threshold_start: Ints  # (n_nodes + 1,); node i holds cuts[cut_start[i]:cut_start[i + 1]]; a split has at least one
+    threshold_start: Ints  # (n_nodes + 1,); each node's offset in `thresholds`; a split has at least one
     thresholds: Floats
     leaf_id: Ints  # (n_leaves,)
     values: Floats  # (n_leaves, width)
@@ -137,12 +137,12 @@ class Forest:
 
     @cached_property
     def even_steps(self) -> float:
-        """How many splits a row meets in all trees, if each sends half of its rows either way."""
+        """The expected path length summed over the trees, if each split sends half of its rows either way."""
         return math.fsum(len(splits) / 2.0**level for level, splits in enumerate(self.levels[:64]))
 
     @cached_property
     def leaf_id_start(self) -> Ints:
-        """(n_trees + 1,): each tree's offset, if every tree is given room for its highest leaf id; then the total."""
+        """(n_trees + 1,): each tree's offset, if every tree has room for its highest leaf id; then the total."""
         return offsets(np.maximum.reduceat(self.leaf_id, self.leaf_start[:-1]) + 1)
 
     @cached_property
@@ -188,7 +188,7 @@ class Forest:
 
 
 def build_forest(features: Sequence[Feature], trees: Sequence[Tree]) -> Forest:
-    """Check the trees, drop their dead nodes and lay them out in pre-order."""
+    """Check the trees, drop their unreachable nodes and lay them out in pre-order."""
     if not trees:
         raise TreeLRError("The model holds no trees. Fit it before exporting it.")
     sizes = np.array([len(tree.left) for tree in trees])
@@ -210,9 +210,10 @@ def build_forest(features: Sequence[Feature], trees: Sequence[Tree]) -> Forest:
         raise damaged(f"a split reads a feature outside the model's {len(features)}")
 
     sets = {int(start[t]) + node: thresholds for t, tree in enumerate(trees) for node, thresholds in tree.sets.items()}
-    pool = np.concatenate([joined("threshold", np.float64), *(c if len(c) else [np.inf] for c in sets.values())])
+    set_thresholds = [thresholds if len(thresholds) else [np.inf] for thresholds in sets.values()]  # none exceeds inf
+    pool = np.concatenate([joined("threshold", np.float64), *set_thresholds])
     counts, firsts = np.ones(len(left), np.int64), np.arange(len(left))
-    counts[list(sets)] = [max(len(thresholds), 1) for thresholds in sets.values()]
+    counts[list(sets)] = [len(thresholds) for thresholds in set_thresholds]
     firsts[list(sets)] = len(left) + offsets(counts[list(sets)])[:-1]
     counts = counts[order] * is_split
     thresholds = pool[ranges(firsts[order], counts)]
@@ -260,9 +261,12 @@ def check_size(n_nodes: int) -> None:
 
 
 def _pre_order(left: Ints, right: Ints, start: Ints) -> tuple[Ints, Ints, Ints]:
-    """The live nodes in pre-order, then each tree's start and each node's right child in that order."""
-    first, size = np.repeat(start[:-1], np.diff(start)), np.repeat(np.diff(start), np.diff(start))
-    seen, levels, nodes = np.zeros(len(left), np.bool_), list[tuple[Ints, ...]](), start[:-1]
+    """The reachable nodes in pre-order, then each tree's start and each node's right child in that order."""
+    first = np.repeat(start[:-1], np.diff(start))
+    size = np.repeat(np.diff(start), np.diff(start))
+    seen = np.zeros(len(left), np.bool_)
+    levels = list[tuple[Ints, ...]]()
+    nodes = start[:-1]
     seen[nodes] = True
     while len(splits := nodes[left[nodes] >= 0]):
         if len(levels) == MAX_DEPTH:
@@ -276,15 +280,16 @@ def _pre_order(left: Ints, right: Ints, start: Ints) -> tuple[Ints, Ints, Ints]:
             raise damaged("two splits point to the same node")
         seen[nodes] = True
         levels.append((splits, *children))
-    under = np.ones(len(left), np.int64)
+    subtree_size = np.ones(len(left), np.int64)
     for splits, lefts, rights in reversed(levels):
-        under[splits] += under[lefts] + under[rights]
-    tree_start = offsets(under[start[:-1]])
-    place, new_right = np.zeros(len(left), np.int64), np.full(tree_start[-1], -1, np.int64)
-    place[start[:-1]] = tree_start[:-1]
+        subtree_size[splits] += subtree_size[lefts] + subtree_size[rights]
+    tree_start = offsets(subtree_size[start[:-1]])
+    position = np.zeros(len(left), np.int64)
+    new_right = np.full(tree_start[-1], -1, np.int64)
+    position[start[:-1]] = tree_start[:-1]
     for splits, lefts, rights in levels:
-        place[lefts] = place[splits] + 1
-        new_right[place[splits]] = place[rights] = place[lefts] + under[lefts]
+        position[lefts] = position[splits] + 1
+        new_right[position[splits]] = position[rights] = position[lefts] + subtree_size[lefts]
     order = np.empty(tree_start[-1], np.int64)
-    order[place[seen]] = np.flatnonzero(seen)
+    order[position[seen]] = np.flatnonzero(seen)
     return order, tree_start, new_right

@@ -12,7 +12,7 @@ Function: TypeAlias = Literal[
     "softplus",  # log(1 + exp(x))
     "signed_square",  # x * abs(x)
     "softmax",  # of each row
-    "normalize",  # each row over its sum; equal shares where that is 0
+    "normalize",  # each row divided by its sum; uniform where the sum is 0
     "standardize",  # two columns, a mean and a variance, become the one column mean / sqrt(variance)
     "complement",  # one column p becomes 1 - p and p
 ]
@@ -28,7 +28,7 @@ class Affine:
 
 @dataclass(frozen=True, eq=False)
 class Interpolate:
-    """Column k through `numpy.interp(x, xs[k], ys[k])`: straight between the points and level beyond them."""
+    """Column k through `numpy.interp(x, xs[k], ys[k])`: piecewise linear, and constant beyond the ends."""
 
     xs: tuple[Floats, ...]  # each strictly increasing
     ys: tuple[Floats, ...]
@@ -44,7 +44,7 @@ class Log:
 
 @dataclass(frozen=True, eq=False)
 class Branches:
-    """Each link on its own run of the columns, with the results side by side."""
+    """Each link on its slice of the columns, with the results side by side."""
 
     widths: tuple[int, ...]
     links: tuple["Link", ...]

@@ -31,11 +31,11 @@ class NumberTerm:
 
 @dataclass(frozen=True, eq=False)
 class CategoryTerm:
-    """Adds the weights of the label that a column holds exactly. Labels of a text column are its codes."""
+    """Adds the weights of the category that equals a column's value. For a text column, `categories` holds codes."""
 
     column: int
-    categories: Floats  # (n_labels,), strictly increasing
-    weights: Floats  # (n_labels, n_margins)
+    categories: Floats  # (n_categories,), strictly increasing
+    weights: Floats  # (n_categories, n_margins)
     if_unseen: Floats  # (n_margins,)
     if_missing: Floats  # (n_margins,)
 
@@ -54,6 +54,8 @@ Term: TypeAlias = NumberTerm | CategoryTerm
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
+    """Everything that turns a row into its scores. `evaluate.scores` defines how."""
+
     columns: tuple[Column, ...]  # in the order that the source model takes them
     forest: Forest
     bias: Floats  # (n_margins,)

@@ -8,20 +8,20 @@ from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Dtype, Ints, round_down
 from treelr_export.model.forest import Forest
 
-MAX_SET_CELLS = 2**29
+_MAX_SET_BITS = 2**29
 
 
 @dataclass(frozen=True, eq=False)
 class Tests:
     """Threshold tests in order of feature and threshold, then set tests in order of feature.
 
-    A row passes a test where it goes right. Cuts have the input's type.
+    A row passes a test where it goes right. Thresholds have the input's type.
     """
 
     of_node: Ints  # (n_nodes,); -1 at a leaf
     feature: Ints  # (n_tests,)
     missing_right: Bools  # (n_tests,)
-    threshold: Array  # (n_thresholds,)
+    threshold: Array  # (n_threshold_tests,)
     set_thresholds: tuple[Array, ...]  # for each set test
 
     @property
@@ -42,22 +42,22 @@ class Tests:
         return np.arange(*ends) + self.n_threshold_tests
 
     def set_table(self, feature: int) -> tuple[Array, Array]:
-        """The sorted cuts of a feature's set tests, and which tests pass as bits of uint8, lowest bit first.
+        """The sorted thresholds of a feature's set tests, and which tests pass as bits of uint8, lowest bit first.
 
-        The table has a row for each number of cuts exceeded, and a last one for missing values.
+        The table has a row for each number of thresholds exceeded, and a last one for missing values.
         """
         sets = self.sets_of(feature)
-        own = [self.set_thresholds[test - self.n_threshold_tests] for test in sets]
-        thresholds, place = np.unique(np.concatenate(own), return_inverse=True)
-        if len(thresholds) * len(sets) > MAX_SET_CELLS:
+        per_test = [self.set_thresholds[test - self.n_threshold_tests] for test in sets]
+        thresholds, rank = np.unique(np.concatenate(per_test), return_inverse=True)
+        if len(thresholds) * len(sets) > _MAX_SET_BITS:
             raise TreeLRError(
                 f"One column has {len(sets):,} different category sets over {len(thresholds):,} boundaries, which "
                 "is too large a table for an ONNX file. Pool its rare categories, or give it to the head instead of "
                 "the trees."
             )
-        test = np.repeat(np.arange(len(sets)), [len(part) for part in own])
+        test = np.repeat(np.arange(len(sets)), [len(part) for part in per_test])
         flips = np.zeros((len(thresholds) + 2, -(-len(sets) // 8)), np.uint8)
-        np.bitwise_xor.at(flips, (place + 1, test // 8), (1 << test % 8).astype(np.uint8))
+        np.bitwise_xor.at(flips, (rank + 1, test // 8), (1 << test % 8).astype(np.uint8))
         passed = np.bitwise_xor.accumulate(flips, axis=0)
         passed[-1] = np.packbits(self.missing_right[sets], bitorder="little")
         return thresholds, passed
@@ -79,14 +79,20 @@ def distinct_tests(forest: Forest, dtype: Dtype) -> Tests:
     seen: dict[tuple[int, bool, bytes], int] = {}
     set_examples, set_thresholds = [], []
     for node in nodes[np.argsort(forest.feature[nodes], kind="stable")]:
-        own = thresholds[forest.threshold_start[node] : forest.threshold_start[node + 1]]
-        key = forest.feature[node], forest.missing_right[node], own.tobytes()
+        node_thresholds = thresholds[forest.threshold_start[node] : forest.threshold_start[node + 1]]
+        key = forest.feature[node], forest.missing_right[node], node_thresholds.tobytes()
         if key not in seen:
             seen[key] = len(examples) + len(seen)
             set_examples.append(node)
-            set_thresholds.append(own)
+            set_thresholds.append(node_thresholds)
         of_node[node] = seen[key]
 
-    every = np.concatenate([examples, np.array(set_examples, np.int64)])
+    representatives = np.concatenate([examples, np.array(set_examples, np.int64)])
     threshold = thresholds[forest.threshold_start[examples]]
-    return Tests(of_node, forest.feature[every], forest.missing_right[every], threshold, tuple(set_thresholds))
+    return Tests(
+        of_node,
+        forest.feature[representatives],
+        forest.missing_right[representatives],
+        threshold,
+        tuple(set_thresholds),
+    )
