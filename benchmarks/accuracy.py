@@ -20,7 +20,8 @@ from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.metrics import normalized_entropy
 
 SETS = "criteo,avazu,adult,bank,credit,hr,letter,flights"
-Contender: TypeAlias = Callable[[Any, Ints, Any, int], dict[str, Floats]]  # training rows, y, test rows, threads
+# (training rows, y, test rows, threads) to probabilities by name
+Contender: TypeAlias = Callable[[pd.DataFrame, Ints, pd.DataFrame, int], dict[str, Floats]]
 
 
 def split(name: str, folder: Path, seed: int, max_rows: int) -> list[Any]:
@@ -30,17 +31,17 @@ def split(name: str, folder: Path, seed: int, max_rows: int) -> list[Any]:
     return list(train_test_split(X, y, test_size=0.2, stratify=y, random_state=seed))
 
 
-def text_columns(X: Any) -> list[str]:
+def text_columns(X: pd.DataFrame) -> list[str]:
     return list(X.select_dtypes(exclude="number"))
 
 
-def with_categories(X: Any, test: Any) -> tuple[Any, Any]:
+def with_categories(X: pd.DataFrame, test: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     kinds = {name: pd.CategoricalDtype(sorted(X[name].dropna().unique())) for name in text_columns(X)}
     known = test.assign(**{name: test[name].where(test[name].isin(kind.categories)) for name, kind in kinds.items()})
     return X.astype(kinds), known.astype(kinds)
 
 
-def tuned_xgboost(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats]:
+def tuned_xgboost(X: pd.DataFrame, y: Ints, test: pd.DataFrame, threads: int) -> dict[str, Floats]:
     """Early-stopped at each depth, with text as categories and as codes; the best is refitted on all rows."""
     from xgboost import XGBClassifier
 
@@ -60,29 +61,32 @@ def tuned_xgboost(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats]
     return {"xgboost": model.fit(rows, y).predict_proba(test_rows)}
 
 
-def default_lightgbm(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats]:
+def default_lightgbm(X: pd.DataFrame, y: Ints, test: pd.DataFrame, threads: int) -> dict[str, Floats]:
     from lightgbm import LGBMClassifier
 
     X, test = with_categories(X, test)
     return {"lightgbm": np.asarray(LGBMClassifier(n_jobs=threads, verbose=-1).fit(X, y).predict_proba(test))}
 
 
-def default_catboost(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats]:
+def default_catboost(X: pd.DataFrame, y: Ints, test: pd.DataFrame, threads: int) -> dict[str, Floats]:
     from catboost import CatBoostClassifier
 
-    blanks = dict.fromkeys(text_columns(X), "")
-    model = CatBoostClassifier(cat_features=list(blanks), thread_count=threads, verbose=0, allow_writing_files=False)
-    return {"catboost": model.fit(X.fillna(blanks), y).predict_proba(test.fillna(blanks))}
+    fill_values = dict.fromkeys(text_columns(X), "")
+    model = CatBoostClassifier(
+        cat_features=list(fill_values), thread_count=threads, verbose=0, allow_writing_files=False
+    )
+    return {"catboost": model.fit(X.fillna(fill_values), y).predict_proba(test.fillna(fill_values))}
 
 
-def default_treelr(X: Any, y: Ints, test: Any, threads: int) -> dict[str, Floats]:
+def default_treelr(X: pd.DataFrame, y: Ints, test: pd.DataFrame, threads: int) -> dict[str, Floats]:
     """Beside the model come its parts alone, which tell how much of the gain is the head's.
 
     The test rows are scored by models that never saw them, and their labels are not even passed.
     """
     from treelr_export.training.estimators import TreeLRClassifier
 
-    rows, labels = pd.concat([X, test], ignore_index=True), np.concatenate([y, np.zeros(len(test), y.dtype)])
+    rows = pd.concat([X, test], ignore_index=True)
+    labels = np.concatenate([y, np.zeros(len(test), y.dtype)])
     scores = TreeLRClassifier(n_jobs=threads).fit_and_test(rows, labels, np.arange(len(y), len(rows)), refit=False)
     return {"treelr": scores.pop("trees + LR"), **scores}
 

@@ -37,10 +37,11 @@ def with_head(name: str, trees: object, x: object, y: object, work: Path) -> Cas
 def id_term(trees: Case) -> tuple[Case, list[Rival]]:
     """Trees plus a weight for each of a million IDs. No peer has such a term, so each gets a dict for it."""
     rng, source = np.random.default_rng(0), trees.source
-    labels, weights = tuple(f"user{index}" for index in range(1_000_000)), rng.normal(0, 0.1, 1_000_000)
+    categories = tuple(f"user{index}" for index in range(1_000_000))
+    weights = rng.normal(0, 0.1, 1_000_000)
     frame = pd.DataFrame(trees.rows, columns=[column.name for column in source.scorer.columns])
-    frame["user"] = [labels[index] for index in rng.integers(len(labels), size=len(frame))]
-    odds = dict(zip(labels, np.exp(weights).tolist(), strict=True))
+    frame["user"] = [categories[index] for index in rng.integers(len(categories), size=len(frame))]
+    odds = dict(zip(categories, np.exp(weights).tolist(), strict=True))
 
     def adjusted(p: object, users: object) -> object:
         raised = p * np.array([odds.get(user, 1.0) for user in users])
@@ -51,8 +52,8 @@ def id_term(trees: Case) -> tuple[Case, list[Rival]]:
         return ReferenceOutput(np.c_[1 - p, p], None, p == p, p == p)
 
     term = CategoryTerm(frame.shape[1] - 1, np.arange(1e6), weights[:, None], np.zeros(1), np.zeros(1))
-    scorer = replace(source.scorer, columns=(*source.scorer.columns, Column("user", labels)), terms=(term,))
-    case = replace(trees, name="a million-label ID term", rows=frame)
+    scorer = replace(source.scorer, columns=(*source.scorer.columns, Column("user", categories)), terms=(term,))
+    case = replace(trees, name="a million-category ID term", rows=frame)
     case.source = replace(source, scorer=scorer, reference=reference, named=True)
 
     def from_frame(rival: Rival) -> Rival:
@@ -62,11 +63,13 @@ def id_term(trees: Case) -> tuple[Case, list[Rival]]:
 
         return Rival(rival.name, scores)
 
-    return case, [from_frame(rival) for rival in rivals(trees) if not rival.own_clock]
+    return case, [from_frame(rival) for rival in rivals(trees) if not rival.builtin_timer]
 
 
 def cases(data: Path, work: Path) -> Iterator[Case]:
-    (x, y), rng, usual = numeric("credit", data), np.random.default_rng(0), SHAPES["100 x depth 6"]
+    x, y = numeric("credit", data)
+    rng = np.random.default_rng(0)
+    usual = SHAPES["100 x depth 6"]
     yield replace(boosted("float64 input", x.astype(float), y, usual, work), dtype="float64")
     yield boosted("20% NaN", np.where(rng.random(x.shape) < 0.2, np.nan, x), y, usual, work)
     flights, late = (part[:60_000] for part in numeric("flights", data))
@@ -104,7 +107,7 @@ def main() -> None:
     for case in cases(options.data, options.work):
         if options.only in case.name:
             run(case, list(rivals(case)))
-    if options.only in "a million-label ID term":
+    if options.only in "a million-category ID term":
         x, y = numeric("credit", options.data)
         run(*id_term(boosted("credit 100 x depth 6", x, y, SHAPES["100 x depth 6"], options.work, use_missing=False)))
     print(markdown(["Time a row, at batch", *SIZES], rows))

@@ -53,7 +53,7 @@ def _forest(scale: float) -> Any:
     return _with_head(RandomForestClassifier(100, max_features=2, random_state=0), *_data(int(55_000 * scale), 28))
 
 
-def _labels(scale: float) -> Any:
+def _categories(scale: float) -> Any:
     import numpy as np
     import pandas as pd
     from sklearn.compose import ColumnTransformer
@@ -84,7 +84,7 @@ CASES: dict[str, tuple[str, Callable[[float], Any]]] = {
     "wide": ("200 trees of depth 6, 1,000 columns", partial(_boosted, 200, 6, 1000, 2, 5000)),
     "classes": ("2,600 trees of depth 4, 26 classes", partial(_boosted, 100, 4, 16, 26, 5000)),
     "forest": ("A forest of about 2 million nodes", _forest),
-    "labels": ("20 trees and a million labels", _labels),
+    "labels": ("20 trees and a million categories", _categories),
     "refusal": ("A forest of 40 million nodes", _too_large),
 }
 
@@ -111,14 +111,15 @@ def measure(model: Path) -> tuple[float, float, str]:
         assert process.stdout
         output = process.stdout.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
-    seconds, peak_mb = time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    seconds = time.perf_counter() - start
+    peak_mb = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     if status:
         return seconds, peak_mb, f"exit {os.waitstatus_to_exitcode(status)}: {' '.join(output.split())[:200]}"
     report = json.loads(output)
     parity = report["parity"]
-    shares = [f"{c['hit'] / c['possible']:.0%} of {name}" for name, c in parity["coverage"].items() if c["possible"]]
+    coverage = [f"{c['hit'] / c['possible']:.0%} of {name}" for name, c in parity["coverage"].items() if c["possible"]]
     sizes = f"{report['n_nodes']:,} nodes, {report['size_bytes'] / 1e6:.1f} MB, {parity['n_generated_rows']:,} rows"
-    return seconds, peak_mb, f"{sizes}; {', '.join(shares).replace('_', ' ')}"
+    return seconds, peak_mb, f"{sizes}; {', '.join(coverage).replace('_', ' ')}"
 
 
 def main() -> None:

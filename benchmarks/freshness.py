@@ -10,9 +10,10 @@ import argparse
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.datasets import flights_table
-from treelr_export.model.arrays import Floats
+from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.estimators import TreeLRClassifier
 from treelr_export.training.metrics import calibration, normalized_entropy
 from treelr_export.training.online.guards import Tally
@@ -23,11 +24,16 @@ PAPER_RATE = 0.1
 RETRAIN_WEEKS = 4
 
 
-def updated(model: Any, X: Any, y: Any, weeks: list[slice], **settings: Any) -> tuple[Floats, int]:
+def updated(
+    model: TreeLRClassifier, X: pd.DataFrame, y: Ints, weeks: list[slice], **settings: Any
+) -> tuple[Floats, int]:
     """The probabilities that would have been served, and how many of the updates the guards would have refused."""
-    head, served, n_refused = OnlineHead(model.base_source(), **settings), [], 0
+    head = OnlineHead(model.base_source(), **settings)
+    served = []
+    n_refused = 0
     for week in weeks:
-        scored, tally = head.learn(model.to_rows(X[week]), y[week], old=head.scorer()), Tally(2)
+        scored = head.learn(model.to_rows(X[week]), y[week], old=head.scorer())
+        tally = Tally(2)
         assert scored.old is not None
         tally.add(y[week], np.ones(len(scored.old)), scored)
         served.append(scored.old)
@@ -35,7 +41,7 @@ def updated(model: Any, X: Any, y: Any, weeks: list[slice], **settings: Any) -> 
     return np.concatenate(served), n_refused
 
 
-def retrained(X: Any, y: Any, weeks: list[slice]) -> Floats:
+def retrained(X: pd.DataFrame, y: Ints, weeks: list[slice]) -> Floats:
     served = []
     for group in (weeks[start : start + RETRAIN_WEEKS] for start in range(0, len(weeks), RETRAIN_WEEKS)):
         model = TreeLRClassifier().fit(X[: group[0].start], y[: group[0].start])
@@ -43,20 +49,23 @@ def retrained(X: Any, y: Any, weeks: list[slice]) -> Floats:
     return np.concatenate(served)
 
 
-def report(name: str, table: Any, weeks: list[slice], *, retrain: bool) -> None:
-    X, y, first = table.drop(columns=["date", "late"]), table["late"].to_numpy(), weeks[0].start
+def report(name: str, table: pd.DataFrame, weeks: list[slice], *, retrain: bool) -> None:
+    X = table.drop(columns=["date", "late"])
+    y = table["late"].to_numpy()
+    first = weeks[0].start
     model = TreeLRClassifier().fit(X[:first], y[:first])
     runs = {"frozen": (model.predict_proba(X[first:]), 0)}
     for learner in LEARNERS:
-        runs[learner + " (default)" * (learner == DEFAULT_LEARNER)] = updated(model, X, y, weeks, learner=learner)
+        title = f"{learner} (default)" if learner == DEFAULT_LEARNER else learner
+        runs[title] = updated(model, X, y, weeks, learner=learner)
     runs[f"{DEFAULT_LEARNER} at the paper's rate, {PAPER_RATE}"] = updated(model, X, y, weeks, rate=PAPER_RATE)
     if retrain:
         runs[f"retrained every {RETRAIN_WEEKS} weeks"] = retrained(X, y, weeks), 0
     frozen = normalized_entropy(y[first:], runs["frozen"][0])
-    for label, (p, n_refused) in runs.items():
+    for title, (p, n_refused) in runs.items():
         ne = normalized_entropy(y[first:], p)
         figures = f"{ne:.4f} | {ne / frozen - 1:+.2%} | {calibration(y[first:], p):.3f} | {n_refused} of {len(weeks)}"
-        print(f"| {name} | {label} | {figures} |", flush=True)
+        print(f"| {name} | {title} | {figures} |", flush=True)
 
 
 def main() -> None:

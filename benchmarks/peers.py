@@ -36,13 +36,12 @@ def race(
         to_rows(sample, names=predictor.signature.names, text=predictor.signature.text)
     ).scores
     for engine in [*engines, *others]:
-        scores, expected = (
-            np.asarray(engine.scores(engine.prepare(sample))),
-            engine.expected(sample) if engine.expected else truth,
-        )
+        scores = np.asarray(engine.scores(engine.prepare(sample)))
+        expected = engine.expected(sample) if engine.expected else truth
         error = np.abs(scores.reshape(len(sample), -1)[:, -1] - expected[:, -1]).max()
         if error < 1e-4:
-            engines += [engine] * (engine in others)
+            if engine in others:
+                engines.append(engine)
         elif engine in others:
             print(f"{case.name}: {engine.name} is left out, as it is off by {error:.2g}", file=sys.stderr)
         else:
@@ -50,8 +49,10 @@ def race(
     results = {}
     for size in sizes:
         inputs = batches(case.rows, size)
-        calls = {e.name: (e.scores, [e.prepare(rows) for rows in inputs]) for e in engines if not e.own_clock}
-        micros = us_a_call(calls, seconds) | {e.name: e.own_clock(size, seconds) for e in engines if e.own_clock}
+        calls = {e.name: (e.scores, [e.prepare(rows) for rows in inputs]) for e in engines if not e.builtin_timer}
+        micros = us_a_call(calls, seconds) | {
+            e.name: e.builtin_timer(size, seconds) for e in engines if e.builtin_timer
+        }
         results[size] = {name: time * 1e3 / size for name, time in micros.items()}
     return results
 
@@ -72,16 +73,16 @@ def report(results: dict[str, dict[str, dict[int, Times]]], sizes: Sequence[int]
     print(markdown(["Times the fastest peer's speed, at batch", *(f"{size:,}" for size in sizes)], rows))
 
     def mean_lead(data_set: str, size: int, ours: str, left_out: str) -> str:
-        cells = ({n: t for n, t in by_size[size].items() if n != left_out} for by_size in results[data_set].values())
-        return f"{geometric_mean(lead(times, ours) for times in cells):.1f}"
+        by_shape = ({n: t for n, t in by_size[size].items() if n != left_out} for by_size in results[data_set].values())
+        return f"{geometric_mean(lead(times, ours) for times in by_shape):.1f}"
 
     rows = [
         [
-            f"{label}: {', '.join(results)}",
+            f"{title}: {', '.join(results)}",
             *(", ".join(mean_lead(d, size, ours, out) for d in results) for size in sizes),
         ]
         for ours, path in ((OURS, ""), (OURS_AVX2, "AVX2 path, "))
-        for out, label in (("", f"{path}all peers"), ("CatBoost", f"{path}peers on the same trees"))
+        for out, title in (("", f"{path}all peers"), ("CatBoost", f"{path}peers on the same trees"))
     ]
     print(markdown(["Geometric mean over the shapes, at batch", *(f"{size:,}" for size in sizes)], rows))
     data_set, shapes = next(iter(results.items()))

@@ -28,13 +28,14 @@ class Rival:
     name: str
     scores: Callable[[Any], Any]
     prepare: Callable[[Any], Any] = lambda rows: rows  # not timed
-    own_clock: Callable[[int, float], float] | None = None  # microseconds a call, by batch size and duration
+    builtin_timer: Callable[[int, float], float] | None = None  # microseconds a call, by batch size and duration
     expected: Callable[[Any], Any] | None = None  # for a rival that runs its own trees
 
 
 def rivals(case: Case, lleaves_python: str | None = None) -> Iterator[Rival]:
     """Those that can run the case."""
-    forest, is_lightgbm = case.source.scorer.forest, isinstance(case.model, lightgbm.Booster)
+    forest = case.source.scorer.forest
+    is_lightgbm = isinstance(case.model, lightgbm.Booster)
     plain_splits = forest.n_thresholds.max() == 1 and isinstance(case.rows, np.ndarray)
     if isinstance(case.rows, np.ndarray):
         session = open_session(case.graph(plain=True))
@@ -73,8 +74,10 @@ def _as_xgboost(case: Case) -> Any:
         order = [0]  # XGBoost wants the children of a split side by side
         for node in order:
             order += [tree.left[node], tree.right[node]] if tree.left[node] >= 0 else []
-        place, is_leaf, count = np.argsort(order), tree.left[order] < 0, len(order)
-        left = np.where(is_leaf, -1, place[tree.left[order]])
+        position = np.argsort(order)
+        is_leaf = tree.left[order] < 0
+        count = len(order)
+        left = np.where(is_leaf, -1, position[tree.left[order]])
         parents = np.r_[2**31 - 1, np.repeat(np.flatnonzero(~is_leaf), 2)]
         values = tree.values[order, 0] + (scorer.bias[index] if index < scorer.n_margins else 0)
         arrays = {
@@ -131,11 +134,11 @@ def _ydf(case: Case) -> Rival:
         model.add_tree(ydf.tree.Tree(nodes[0]))
     model.set_initial_predictions(scorer.bias.tolist())
 
-    def own_clock(size: int, seconds: float) -> float:
+    def builtin_timer(size: int, seconds: float) -> float:
         rows = columns(np.concatenate(batches(case.rows, size))[: max(size, 4096)])
         return model.benchmark(rows, seconds, seconds / 4, size, num_threads=1).duration_per_example * size * 1e6
 
-    return Rival("YDF", lambda rows: model.predict(rows, num_threads=1), columns, own_clock)
+    return Rival("YDF", lambda rows: model.predict(rows, num_threads=1), columns, builtin_timer)
 
 
 def _lignum(case: Case, path: Path) -> Iterator[Rival]:
@@ -161,7 +164,7 @@ def _lleaves(case: Case, python: str) -> Rival:
         command = [python, "-m", "benchmarks.lleaves_worker", str(case.folder), *map(str, arguments)]
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, stderr=sys.stderr, check=True).stdout)
 
-    return Rival("lleaves", worker, own_clock=lambda size, seconds: worker(case.rows, size, seconds))
+    return Rival("lleaves", worker, builtin_timer=lambda size, seconds: worker(case.rows, size, seconds))
 
 
 def catboost_rival(case: Case, shape: str) -> Rival:
@@ -174,10 +177,10 @@ def catboost_rival(case: Case, shape: str) -> Rival:
         settings = {"iterations": n_trees, "depth": (n_leaves - 1).bit_length(), "allow_writing_files": False}
         catboost.CatBoostClassifier(**settings, verbose=0).fit(case.rows, case.y).save_model(path)
     model.load_model(path)
-    judged = Case(case.name, model, case.rows, case.y, case.folder)
+    catboost_case = Case(case.name, model, case.rows, case.y, case.folder)
 
     def expected(rows: Any) -> Any:
-        return open_session(judged.graph(plain=True)).run(["probabilities"], {"X": rows})[0]
+        return open_session(catboost_case.graph(plain=True)).run(["probabilities"], {"X": rows})[0]
 
     return Rival(
         "CatBoost", lambda rows: model.predict_proba(rows, thread_count=1), np.asfortranarray, expected=expected

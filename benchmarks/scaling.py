@@ -46,19 +46,19 @@ def first_answer(case: Case) -> float:
 
 
 def stages(case: Case, seconds: float) -> list[float]:
-    """The time a row at batch 1024, shared out by where `perf` finds the plugin."""
+    """The time a row at batch 1024, divided among the stages by `perf`'s samples."""
     np.save(case.folder / "rows.npy", np.resize(case.rows, (16_384, case.rows.shape[1])))
     samples = case.folder / "perf.data"
     spin = [sys.executable, "-c", SPIN, case.folder / "model.onnx", kernel_library(), case.folder / "rows.npy", "1024"]
     subprocess.run(["perf", "record", "-q", "-e", "cpu-clock", "-o", samples, *spin], check=True)
     report = ["perf", "report", "-i", samples, "--stdio", "--dsos", kernel_library().name, "--sort", "symbol"]
-    shares: Counter[str] = Counter()
-    for share, symbol in re.findall(
+    percentages: Counter[str] = Counter()
+    for percentage, symbol in re.findall(
         r"([\d.]+)%\s+\[.\] (\w+)", subprocess.run(report, capture_output=True, text=True).stdout
     ):
-        shares[symbol] += float(share)
+        percentages[symbol] += float(percentage)
     total = us_a_call({"": (Predictor(case.graph()).predict_proba, batches(case.rows, 1024))}, seconds)[""] / 1.024
-    return [total * shares[symbol] / sum(shares[own] for own in STAGES) for symbol in STAGES]
+    return [total * percentages[symbol] / sum(percentages[stage] for stage in STAGES) for symbol in STAGES]
 
 
 def main() -> None:

@@ -52,7 +52,9 @@ def parser(description: str | None, data_sets: str = "credit,higgs,bank") -> arg
 def numeric(name: str, data: Path) -> tuple[Any, Any]:
     """A data set as shuffled float32 rows, with text as codes."""
     frame, y = datasets.load(name, data)
-    columns = [own if pd.api.types.is_numeric_dtype(own) else pd.factorize(own)[0] for _, own in frame.items()]
+    columns = [
+        column if pd.api.types.is_numeric_dtype(column) else pd.factorize(column)[0] for _, column in frame.items()
+    ]
     order = np.random.default_rng(0).permutation(len(y))
     return np.column_stack(columns).astype(np.float32)[order], y[order]
 

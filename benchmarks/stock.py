@@ -51,7 +51,8 @@ def textbook(case: Case) -> onnx.ModelProto:
     old = {attribute.name: helper.get_attribute_value(attribute) for attribute in trees.attribute}
     targets = {"target_treeids": old["class_treeids"], "target_nodeids": old["class_nodeids"]}
     targets |= {"target_ids": old["class_treeids"], "target_weights": [float(node) for node in old["class_nodeids"]]}
-    nodes, n_trees = {name: value for name, value in old.items() if name.startswith("nodes_")}, case.model.num_trees()
+    nodes = {name: value for name, value in old.items() if name.startswith("nodes_")}
+    n_trees = case.model.num_trees()
     node = helper.make_node(
         "TreeEnsembleRegressor", ["X"], ["leaves"], domain="ai.onnx.ml", n_targets=n_trees, **nodes, **targets
     )
@@ -102,11 +103,9 @@ def at_1024(data_set: str, cases: dict[str, Case], seconds: float, with_textbook
 def by_batch(cases: dict[str, Case], sizes: list[int], threads: int, seconds: float) -> None:
     rows = []
     for shape, case in cases.items():
-        ours, operator, cells = (
-            runner(case.graph(), threads=threads),
-            runner(case.graph(plain=True), threads=threads),
-            [],
-        )
+        ours = runner(case.graph(), threads=threads)
+        operator = runner(case.graph(plain=True), threads=threads)
+        cells = []
         for size in sizes:
             inputs = batches(case.rows, size)  # one after the other, as an idle pool spins on the second core
             us = {
@@ -124,7 +123,9 @@ def by_batch(cases: dict[str, Case], sizes: list[int], threads: int, seconds: fl
 def costs(cases: dict[str, Case]) -> None:
     rows = []
     for shape, case in cases.items():
-        proto, plain, path = case.graph(), case.graph(plain=True), case.folder / "model.onnx"
+        proto = case.graph()
+        plain = case.graph(plain=True)
+        path = case.folder / "model.onnx"
         onnx.save(proto, path)
         extra = float(subprocess.run([sys.executable, "-c", MEMORY, path], capture_output=True, check=True).stdout)
         loads = load_seconds(plain), load_seconds(proto), load_seconds(proto, plugin=True)
@@ -153,7 +154,8 @@ def large_sets(work: Any, seconds: float) -> None:
         "min_data_per_group": 5,
         "cat_smooth": 1,
     }
-    case, rows = boosted("sets of 200", x, y, (100, -1, 31), work, **settings), []
+    case = boosted("sets of 200", x, y, (100, -1, 31), work, **settings)
+    rows = []
     for name, proto in (("Stock", case.graph()), ("onnxmltools", converted(case))):
         call = runner(proto)
         times = (us_a_call({name: (call, batches(x, size))}, seconds)[name] for size in (1, 16, 1024))

@@ -2,9 +2,9 @@
 
     python -m benchmarks.train_cost [--rows 100000,1000000] [--threads 2] [--command]
 
-The table is synthetic: 30 numbers with interactions and gaps, and 10 columns of up to 100,000 labels. Each size runs
-in a process of its own, whose memory includes the table. --command times `treelr-export train` on a Parquet file,
-which adds the held-out test, the export and its parity check. `--rows 5000` is a quick run.
+The table is synthetic: 30 numbers with interactions and missing values, and 10 columns of up to 100,000 categories.
+Each size runs in a new process, whose memory includes the table. --command times `treelr-export train` on a Parquet
+file, which adds the held-out test, the export and its parity check. `--rows 5000` is a quick run.
 """
 
 import argparse
@@ -34,11 +34,11 @@ def table(n_rows: int) -> pa.Table:
     x = rng.normal(size=(30, n_rows)).astype(np.float32)
     margin = -2.5 + 0.6 * x[0] * x[1] + np.sin(2 * x[2]) + 0.8 * (x[3] > 0) * x[4] + 0.15 * x[5:20].sum(axis=0)
     x[20:25][rng.random((5, n_rows)) < 0.2] = np.nan
-    columns = {f"n{k}": pa.array(cells) for k, cells in enumerate(x)}
-    for k, n_labels in enumerate(VOCABULARIES):
-        drawn = (n_labels * rng.random(n_rows) ** 3).astype(np.int64)
-        margin += rng.normal(0, 0.25, n_labels)[drawn]
-        columns[f"c{k}"] = pa.array([f"id{label}" for label in range(n_labels)]).take(drawn)
+    columns = {f"n{k}": pa.array(values) for k, values in enumerate(x)}
+    for k, n_categories in enumerate(VOCABULARIES):
+        drawn = (n_categories * rng.random(n_rows) ** 3).astype(np.int64)
+        margin += rng.normal(0, 0.25, n_categories)[drawn]
+        columns[f"c{k}"] = pa.array([f"id{code}" for code in range(n_categories)]).take(drawn)
     return pa.table(columns | {"click": (rng.random(n_rows) < expit(margin)).astype(np.int64)})
 
 
@@ -58,7 +58,8 @@ def measure(n_rows: int, threads: int, command: bool) -> tuple[float, float, flo
                     raise RuntimeError("The command failed.")
         else:
             TreeLRClassifier(n_jobs=threads).fit(frame.drop(columns="click"), frame["click"])
-        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+        seconds = time.perf_counter() - start
+        cpu_seconds = time.process_time() - cpu_start
     unit = 1 if sys.platform == "darwin" else 1024
     return seconds, cpu_seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 

@@ -4,7 +4,7 @@
 
 The model is 100 XGBoost trees of depth 6 with five ID columns, fitted on the first quarter of the flights data. The
 rest is learned in order. Our times include finding the leaves, looking up the IDs and scoring each row, for all the
-candidate rates. The others run one rate, and are timed with their features ready and with making them.
+candidate learning rates. The others run one, and are timed with their features ready and with making them.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,7 +45,7 @@ def show(name: str, n_rows: int, seconds: float) -> None:
     print(f"| {name} | {n_rows / seconds:,.0f} |", flush=True)
 
 
-def time_command(model: Any, X: Any, y: Ints, ending: str) -> None:
+def time_command(model: TreeLRClassifier, X: pd.DataFrame, y: Ints, ending: str) -> None:
     """From the first block read to the last row learned. Exporting and checking take the same time for any file."""
     with tempfile.TemporaryDirectory() as folder:
         path, marks = Path(folder, f"rows.{ending}"), {}
@@ -59,11 +58,11 @@ def time_command(model: Any, X: Any, y: Ints, ending: str) -> None:
         show(f"`update` from {ending}, reading included", len(y), marks["Learning"] - marks["Loading"])
 
 
-def time_others(model: Any, X: Any, y: Ints) -> None:
+def time_others(model: TreeLRClassifier, X: pd.DataFrame, y: Ints) -> None:
     source, rows = model.base_source(), model.to_rows(X)
 
     def features() -> Ints:
-        """The column of each of a row's ones: XGBoost's own leaves, and the labels."""
+        """Each row's one-hot column indices, for the leaves that XGBoost finds and for the categories."""
         leaves = model.model_.leaf_ids(rows)
         codes = np.column_stack([leaves, *(pd.factorize(column)[0] for column in rows.text.T)])
         return np.asarray(codes + np.cumsum([0, *codes.max(axis=0)[:-1] + 1]))
@@ -91,7 +90,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="use every 20th flight")
     table = flights_table()[:: 20 if parser.parse_args().quick else 1]
-    X, y, first = table.drop(columns=["date", "late"]), table["late"].to_numpy(), len(table) // 4
+    X = table.drop(columns=["date", "late"])
+    y = table["late"].to_numpy()
+    first = len(table) // 4
     pa.set_cpu_count(1)
     trees = XGBClassifier(n_estimators=N_TREES, max_depth=DEPTH, n_jobs=1)
     model = TreeLRClassifier(trees, head="l2", C=0.01, n_jobs=1).fit(X[:first], y[:first])
