@@ -22,13 +22,13 @@ def numbers(seed=0, n_rows=300, n_columns=5, *, nan=0.0, zeros=0.0):
 
 
 def frame(seed=0, n_rows=400, *, nan=0.0):
-    """Numbers beside pandas categories with text labels, small integer labels and integers that no float holds."""
+    """Numbers beside pandas categories of strings, of small integers and of integers that no float holds."""
     rng = np.random.default_rng(seed)
     table = pd.DataFrame(numbers(seed, n_rows, 2, nan=nan), columns=["price", "count"])
-    labels = {"site": list("qwertyui"), "slot": [40, -3, 0, 7, 1000], "user": [2**60 + k for k in range(4)]}
-    for place, (name, values) in enumerate(labels.items()):
+    categories = {"site": list("qwertyui"), "slot": [40, -3, 0, 7, 1000], "user": [2**60 + k for k in range(4)]}
+    for index, (name, values) in enumerate(categories.items()):
         codes = np.where(rng.random(n_rows) < nan, -1, rng.integers(0, len(values), n_rows))
-        table.insert(2 * place, name, pd.Categorical.from_codes(codes, values))
+        table.insert(2 * index, name, pd.Categorical.from_codes(codes, values))
     return table
 
 

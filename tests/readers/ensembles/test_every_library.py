@@ -31,7 +31,7 @@ def test_names_and_class_labels_are_kept_and_nan_is_routed_though_training_had_n
 
 @pytest.mark.parametrize("nan", [0, 0.1])
 @pytest.mark.parametrize("library", WITH_CATEGORIES)
-def test_categories_come_in_as_labels(library, nan):
+def test_categories_are_passed_as_values_not_codes(library, nan):
     X = frame(nan=nan)
     if library == "HistGradientBoosting" and nan:
         X["user"] = X["user"].cat.rename_categories(list("abcd"))  # it would read these integers as equal floats
@@ -42,7 +42,7 @@ def test_categories_come_in_as_labels(library, nan):
 
 
 @pytest.mark.parametrize("library", ["HistGradientBoosting", "LGBM"])
-def test_unseen_labels_follow_the_library(library):
+def test_unseen_categories_follow_the_library(library):
     X = frame()
     model = fitted(library, X, depth=4)
     X["site"] = X["site"].cat.rename_categories({"q": "new"})

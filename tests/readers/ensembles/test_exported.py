@@ -1,4 +1,4 @@
-"""Trees with no head, through the whole export: parity on edge rows for every engine, then the user's own table."""
+"""Trees with no head, through the whole export: parity on edge rows for every engine, then the user's table."""
 
 import numpy as np
 import pytest

@@ -58,10 +58,10 @@ def test_no_row_reaches_a_wrong_leaf(seed):
 @example(LARGEST)
 @example(-LARGEST)
 @example(0.0)
-def test_a_float32_cut_is_the_last_float64_that_goes_left(threshold):
+def test_a_float32_threshold_is_the_last_float64_that_goes_left(threshold):
     value = np.array([threshold])
-    cut = float32_at_most(value)
-    assert to_float32(cut) <= value < to_float32(np.nextafter(cut, np.inf))
+    last_left = float32_at_most(value)
+    assert to_float32(last_left) <= value < to_float32(np.nextafter(last_left, np.inf))
     if abs(threshold) <= LARGEST:
-        cut = float32_below(value)
-        assert to_float32(cut) < to_float32(value) <= to_float32(np.nextafter(cut, np.inf))
+        last_left = float32_below(value)
+        assert to_float32(last_left) < to_float32(value) <= to_float32(np.nextafter(last_left, np.inf))

@@ -120,11 +120,11 @@ def test_histogram_text_in_an_unnamed_array_is_a_text_column():
     assert assert_same_as_user(model, table.to_numpy()).scorer.columns[1].is_text
 
 
-@pytest.mark.parametrize("blank", [None, ""])
-def test_an_empty_cell_is_the_blank_label_where_training_had_no_nan(blank):
+@pytest.mark.parametrize("empty", [None, ""])
+def test_an_empty_string_is_the_empty_category_where_training_had_no_nan(empty):
     table = frame()[["price", "site"]]
     y = target(table)
-    table["site"] = pd.Series([blank if label == "q" else label for label in table["site"]], dtype=object)
+    table["site"] = pd.Series([empty if site == "q" else site for site in table["site"]], dtype=object)
     assert_same_as_user(estimator("HistGradientBoosting", categorical_features=["site"]).fit(table, y), table)
 
 

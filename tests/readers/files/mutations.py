@@ -54,7 +54,7 @@ def mutate(data, rng):
                 new.writestr(name, mutate(old.read(name), rng) if name == victim else old.read(name))
         return out.getvalue()
     at, numbers = rng.randrange(len(data)), list(re.finditer(rb"-?\d+", data))
-    match rng.choice(["bit", "bit", "byte", "word", "digit", "number", "cut", "drop", "repeat"]):
+    match rng.choice(["bit", "bit", "byte", "word", "digit", "number", "truncate", "drop", "repeat"]):
         case "byte":
             return data[:at] + rng.randbytes(1) + data[at + 1 :]
         case "word":
@@ -65,7 +65,7 @@ def mutate(data, rng):
         case "number" if numbers:
             start, end = rng.choice(numbers).span()
             return data[:start] + rng.choice([b"0", b"-1", b"99", b"2147483647", b"1e999"]) + data[end:]
-        case "cut":
+        case "truncate":
             return data[:at]
         case "drop":
             return data[:at] + data[at + rng.randrange(1, 64) :]

@@ -37,7 +37,7 @@ class Parts(dict):
     pass
 
 
-def own_function(X):
+def user_function(X):
     raise AssertionError("user code ran")
 
 
@@ -95,7 +95,7 @@ def test_a_users_class_keeps_its_name_and_parts_and_runs_nothing(protocol, saved
     model = Wrapper(
         pair=Pair(trees, None),
         parts=Parts(a=1),
-        steps=[FunctionTransformer(own_function), FunctionTransformer(trees.apply)],
+        steps=[FunctionTransformer(user_function), FunctionTransformer(trees.apply)],
         frame=zoo.FRAME,
         made=datetime.datetime(2024, 1, 31),
         clutter=[Path("a"), logging.getLogger("a"), np.random.default_rng(0)],
@@ -108,16 +108,16 @@ def test_a_users_class_keeps_its_name_and_parts_and_runs_nothing(protocol, saved
     pd.testing.assert_frame_equal(loaded.frame, zoo.FRAME)
     np.testing.assert_array_equal(loaded.pair.args[0].apply(zoo.X), trees.apply(zoo.X))
     np.testing.assert_array_equal(loaded.steps[1].transform(zoo.X), trees.apply(zoo.X))
-    with pytest.raises(TreeLRError, match=r"would run .*own_function.*--trust"):
+    with pytest.raises(TreeLRError, match=r"would run .*user_function.*--trust"):
         loaded.steps[0].transform(zoo.X)
     again = load_models(saved(pickle.dumps(loaded.parts)))
     assert inert_name(again) == f"{__name__}.Parts" and again.items == {"a": 1}
 
 
-def test_a_users_class_in_a_skops_file_is_a_stand_in_too(saved):
-    path = saved(skops.io.dumps(Wrapper(step=FunctionTransformer(own_function))))
+def test_a_users_class_in_a_skops_file_is_a_placeholder_too(saved):
+    path = saved(skops.io.dumps(Wrapper(step=FunctionTransformer(user_function))))
     loaded = load_models(path)
-    assert isinstance(loaded, Inert) and inert_name(loaded.step.func) == f"{__name__}.own_function"
+    assert isinstance(loaded, Inert) and inert_name(loaded.step.func) == f"{__name__}.user_function"
     assert type(load_models(path, trust=True)) is Wrapper
 
 

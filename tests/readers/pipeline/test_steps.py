@@ -77,7 +77,7 @@ def test_sparse_input_through_a_scaler():
     fit_and_check(make_pipeline(StandardScaler(with_mean=False), xgb()), X, y, sample=True)
 
 
-def with_new_labels(frame):
+def with_unseen_categories(frame):
     return pd.concat([frame, frame[:60].assign(site="new"), frame[:60].assign(slot=4)], ignore_index=True)
 
 
@@ -104,7 +104,7 @@ def test_each_encoder_before_the_trees(encoder, make):
     frame, y = clicks()
     scaled = make_pipeline(SimpleImputer(), StandardScaler())
     columns = make_column_transformer((encoder, ["site", "slot"]), (scaled, ["price", "age"]), sparse_threshold=1)
-    export = fit_and_check(make_pipeline(columns, make()), frame, y, with_new_labels(frame))
+    export = fit_and_check(make_pipeline(columns, make()), frame, y, with_unseen_categories(frame))
     signature = Predictor(export.proto).signature
     assert list(signature.names) == ["price", "site", "age", "slot"] and list(signature.text) == ["site"]
 
@@ -128,9 +128,9 @@ def test_pandas_categories_pass_through_to_the_trees():
 @pytest.mark.parametrize(
     "imputer",
     [SimpleImputer(strategy="constant"), SimpleImputer(strategy="constant", fill_value="")],
-    ids=["named", "blank"],
+    ids=["named", "empty"],
 )
-def test_text_imputed_with_a_label(imputer):
+def test_text_imputed_with_a_category(imputer):
     frame, y = clicks()
     columns = make_column_transformer((make_pipeline(imputer, OneHotEncoder()), ["site"]), ("passthrough", ["price"]))
     fit_and_check(make_pipeline(columns, xgb()), frame, y)
@@ -154,7 +154,7 @@ def test_numbers_and_ids_beside_the_leaves():
             ("time", StandardScaler(), ["time", "price"]),
         ]
     )
-    export = fit_and_check(make_pipeline(columns, LogisticRegression()), frame, y, with_new_labels(frame))
+    export = fit_and_check(make_pipeline(columns, LogisticRegression()), frame, y, with_unseen_categories(frame))
     assert list(Predictor(export.proto).signature.text) == ["site", "user"]
 
 
@@ -172,7 +172,7 @@ def test_a_search_over_a_calibrated_pipeline():
     frame, y = clicks()
     columns = make_column_transformer((TargetEncoder(random_state=0), ["site"]), (StandardScaler(), ["price", "age"]))
     calibrated = CalibratedClassifierCV(make_pipeline(columns, lgbm()), cv=2)
-    fit_and_check(GridSearchCV(calibrated, {"method": ["sigmoid"]}, cv=2), frame, y, with_new_labels(frame))
+    fit_and_check(GridSearchCV(calibrated, {"method": ["sigmoid"]}, cv=2), frame, y, with_unseen_categories(frame))
 
 
 def test_a_large_vocabulary_is_one_term():
@@ -220,7 +220,7 @@ def test_sparse_output_into_lightgbm_whose_rule_for_tiny_values_then_differs():
     fit_and_check(CalibratedClassifierCV(lgbm(num_leaves=12), cv=2), sparse.csr_matrix(X), y, sample=True)
 
 
-def test_our_own_estimator_inside_larger_models():
+def test_a_treelr_estimator_inside_larger_models():
     frame, y = clicks()
     frame = frame.drop(columns="note")
     ours = TreeLRClassifier(xgb(), ids=["site"], C=1.0, n_jobs=1)
@@ -229,8 +229,8 @@ def test_our_own_estimator_inside_larger_models():
         remainder="passthrough",
         verbose_feature_names_out=False,
     )
-    fit_and_check(make_pipeline(scaled.set_output(transform="pandas"), ours), frame, y, with_new_labels(frame))
-    fit_and_check(CalibratedClassifierCV(ours, cv=2), frame, y, with_new_labels(frame))
+    fit_and_check(make_pipeline(scaled.set_output(transform="pandas"), ours), frame, y, with_unseen_categories(frame))
+    fit_and_check(CalibratedClassifierCV(ours, cv=2), frame, y, with_unseen_categories(frame))
 
 
 def test_an_indicator_of_missing_text_in_the_head():

@@ -7,6 +7,7 @@ from typing import Any
 
 import catboost
 import numpy as np
+from numpy.typing import ArrayLike
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
@@ -29,21 +30,22 @@ _OUTPUTS: dict[str, tuple[Link, str]] = {
 }
 
 
-def read(model: Any) -> Ensemble:
+def read(model: catboost.CatBoost) -> Ensemble:
     if not model.is_fitted():
         raise unfitted(model)
     inputs = _inputs(model)
     check_size(2 * int(model.get_tree_leaf_counts().sum()) - model.tree_count_)
-    with tempfile.TemporaryDirectory() as folder:  # CatBoost gives its trees only as a file
+    with tempfile.TemporaryDirectory() as folder:  # CatBoost can dump its trees only to a file
         path = Path(folder, "model.json")
         model.save_model(str(path), format="json")
         saved = json.loads(path.read_bytes())
     features = saved["features_info"]["float_features"]
-    require([f["flat_feature_index"] for f in features] == list(range(len(inputs.names))), "its columns are unsound")
+    feature_columns = [feature["flat_feature_index"] for feature in features]
+    require(feature_columns == list(range(len(inputs.names))), "its features do not match its columns")
     nan_right = np.array([feature["nan_value_treatment"] == "AsTrue" for feature in features])
     scale, bias = saved["scale_and_bias"]
-    trees = [_symmetric(tree, scale, nan_right) for tree in saved.get("oblivious_trees", [])]
-    trees += [_nested(tree, scale, nan_right) for tree in saved.get("trees", [])]
+    trees = [_symmetric_tree(tree, scale, nan_right) for tree in saved.get("oblivious_trees", [])]
+    trees += [_nonsymmetric_tree(tree, scale, nan_right) for tree in saved.get("trees", [])]
     forest = build_forest([Feature(column) for column in range(len(inputs.names))], trees)
 
     loss = saved["model_info"].get("params", {}).get("loss_function", {}).get("type")
@@ -61,10 +63,10 @@ def read(model: Any) -> Ensemble:
     elif is_classifier:
         needs_head = f"its loss {loss} is not supported"
 
-    def apply(X: Any) -> Ints:
+    def apply(X: ArrayLike) -> Ints:
         return leaves_by_row(model.calc_leaf_indexes(X, thread_count=1), X)
 
-    def predict(X: Any) -> Array:
+    def predict(X: ArrayLike) -> Array:
         return by_row(catboost.CatBoost.predict(model, X, prediction_type=prediction_type, thread_count=1), X)
 
     return Ensemble(
@@ -81,32 +83,32 @@ def read(model: Any) -> Ensemble:
     )
 
 
-def _inputs(model: Any) -> Inputs:
+def _inputs(model: catboost.CatBoost) -> Inputs:
     recorded = list(model.feature_names_)
     named = recorded != [str(column) for column in range(check_columns(len(recorded)))]
     names = column_names(recorded if named else None, len(recorded))
-    others = {
+    unsupported = {
         "categorical": model.get_cat_feature_indices(),
         "text": model.get_text_feature_indices(),
         "embedding": model.get_embedding_feature_indices(),
     }
-    for kind, columns in others.items():
+    for kind, columns in unsupported.items():
         if columns:
             raise TreeLRError(
                 f"Column {names[columns[0]]!r} is a CatBoost {kind} feature, but only its numeric features are "
-                "supported: it keeps hashes and counters, not labels. Encode the column as numbers, and refit."
+                "supported: it keeps hashes and counters, not the categories. Encode the column as numbers, and refit."
             )
     return Inputs(names, named)
 
 
-def _symmetric(tree: dict[str, Any], scale: float, nan_right: Bools) -> Tree:
+def _symmetric_tree(tree: dict[str, Any], scale: float, nan_right: Bools) -> Tree:
     """Split k is bit k of the leaf's id, so the last split is the root. Node i has children 2i + 1 and 2i + 2."""
     splits = (tree["splits"] or [])[::-1]
     n_leaves = 2 ** len(splits)
     values = np.array(tree["leaf_values"], np.float64).reshape(n_leaves, -1)
     nodes = np.arange(2 * n_leaves - 1)
     level = np.repeat(np.arange(len(splits) + 1), 2 ** np.arange(len(splits) + 1))
-    feature, threshold = _tests([*splits, None])
+    feature, threshold = _features_and_thresholds([*splits, None])
     return Tree(
         left=np.where(nodes < n_leaves - 1, 2 * nodes + 1, -1),
         right=2 * nodes + 2,
@@ -118,28 +120,33 @@ def _symmetric(tree: dict[str, Any], scale: float, nan_right: Bools) -> Tree:
     )
 
 
-def _nested(root: dict[str, Any], scale: float, nan_right: Bools) -> Tree:
+def _nonsymmetric_tree(root: dict[str, Any], scale: float, nan_right: Bools) -> Tree:
     """Leaves are numbered depth first and left first, except that a lone leaf precedes its sibling's subtree."""
-    nodes, left, leaves, waiting = [root], {}, [], [0]
-    while waiting:
-        index = waiting.pop()
+    nodes = [root]
+    left = {}  # each split's left child; the right child is the next node
+    leaves = []
+    stack = [0]
+    while stack:
+        index = stack.pop()
         node = nodes[index]
         if "split" not in node:
             leaves.append(index)
             continue
-        first = left[index] = len(nodes)
+        left_child = left[index] = len(nodes)
         nodes += [node["left"], node["right"]]
         right_first = "split" in node["left"] and "split" not in node["right"]
-        waiting += [first, first + 1] if right_first else [first + 1, first]
+        stack += [left_child, left_child + 1] if right_first else [left_child + 1, left_child]
     leaf_values = np.array([nodes[leaf]["value"] for leaf in leaves], np.float64).reshape(len(leaves), -1)
-    values, leaf_id = np.zeros((len(nodes), leaf_values.shape[1])), np.zeros(len(nodes), np.int64)
-    values[leaves], leaf_id[leaves] = leaf_values * scale, np.arange(len(leaves))
+    values = np.zeros((len(nodes), leaf_values.shape[1]))
+    values[leaves] = leaf_values * scale
+    leaf_id = np.zeros(len(nodes), np.int64)
+    leaf_id[leaves] = np.arange(len(leaves))
     lefts = np.array([left.get(index, -1) for index in range(len(nodes))])
-    feature, threshold = _tests([node.get("split") for node in nodes])
+    feature, threshold = _features_and_thresholds([node.get("split") for node in nodes])
     return Tree(lefts, lefts + 1, feature, threshold, nan_right[feature], leaf_id, values)
 
 
-def _tests(splits: list[dict[str, Any] | None]) -> tuple[Ints, Floats]:
-    """The feature and cut of each split. None stands for a leaf."""
+def _features_and_thresholds(splits: list[dict[str, Any] | None]) -> tuple[Ints, Floats]:
+    """The feature and threshold of each split. None stands for a leaf."""
     feature = np.array([split["float_feature_index"] if split else 0 for split in splits], np.int64)
     return feature, float32_at_most(to_float32(np.array([split["border"] if split else 0 for split in splits])))

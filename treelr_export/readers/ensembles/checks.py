@@ -2,15 +2,17 @@
 
 from types import ModuleType
 
+from treelr_export._format import counted
 from treelr_export.errors import TreeLRError, damaged
 from treelr_export.model.forest import Forest
 
 MAX_COLUMNS = 5_000_000
 
 
-def require(sound: object, otherwise: str) -> None:
-    if not sound:
-        raise damaged(otherwise)
+def require(condition: object, problem: str) -> None:
+    """Refuse the model as damaged unless `condition` holds."""
+    if not condition:
+        raise damaged(problem)
 
 
 def unfitted(model: object) -> TreeLRError:
@@ -29,10 +31,10 @@ def describe(model: object, forest: Forest, *notes: str) -> str:
     name = type(model).__name__
     if name == "Booster":
         name = f"{type(model).__module__.partition('.')[0]}.Booster"
-    trees = f"{forest.n_trees:,} tree{'' if forest.n_trees == 1 else 's'}"
+    trees = counted(forest.n_trees, "tree")
     return ", ".join([f"{name}: {trees}", f"depth {len(forest.levels)}", *notes])
 
 
 def release(library: ModuleType) -> tuple[int, ...]:
-    """The first two numbers of an imported library's version."""
+    """The major and minor version of an imported library."""
     return tuple(map(int, library.__version__.split(".")[:2]))

@@ -1,33 +1,34 @@
-"""A LightGBM model's columns.
+"""A LightGBM model's input columns.
 
-LightGBM saves the labels of each pandas category column, in order, but not which columns those were. It does save
-which columns it split as sets, and the range of each, and as a rule only one placing of the labels agrees with that.
+LightGBM saves the category list of each pandas category column, in order, but not which columns those were. It does
+save which columns have categorical (set) splits, and each column's range. Usually only one assignment of lists to
+columns agrees with both.
 """
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from treelr_export.errors import TreeLRError
 from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
 from treelr_export.readers.ensembles.checks import check_columns, require
 
 
-def read_inputs(header: Mapping[str, str], trailer: str, label_lists: Sequence[Sequence[Any]]) -> Inputs:
+def read_inputs(header: Mapping[str, str], trailer: str, category_lists: Sequence[Sequence[object]]) -> Inputs:
     n_columns = check_columns(int(header["max_feature_idx"]) + 1)
     recorded = header["feature_names"].split(" ")
     named = recorded != [f"Column_{column}" for column in range(n_columns)]
     names = column_names(recorded if named else None, n_columns)
-    if not label_lists:
+    if not category_lists:
         return Inputs(names, named)
     infos = header["feature_infos"].split(" ")
     require(len(infos) == n_columns, "its column ranges do not fit its columns")
     stated = re.search(r"^\[categorical_feature: ([\d,]+)\]$", trailer, re.MULTILINE)
-    as_sets = {int(column) for column in stated[1].split(",")} if stated else set()
-    as_sets |= {column for column, info in enumerate(infos) if info != "none" and not info.startswith("[")}
-    columns = _place(label_lists, [_code_range(info) for info in infos], as_sets, names)
-    pairs = zip(columns, label_lists, strict=True)
-    return Inputs(names, named, {column: Categories(names[column], labels, "float64") for column, labels in pairs})
+    set_columns = {int(column) for column in stated[1].split(",")} if stated else set()
+    set_columns |= {column for column, info in enumerate(infos) if info != "none" and not info.startswith("[")}
+    columns = _assign_columns(category_lists, [_code_range(info) for info in infos], set_columns, names)
+    pairs = zip(columns, category_lists, strict=True)
+    categories = {column: Categories(names[column], values, "float64") for column, values in pairs}
+    return Inputs(names, named, categories)
 
 
 def _code_range(info: str) -> tuple[float, float] | None:
@@ -38,50 +39,57 @@ def _code_range(info: str) -> tuple[float, float] | None:
     return (min(values) if info.startswith("[") else 0, max(*values, 0))
 
 
-def _place(
-    label_lists: Sequence[Sequence[Any]],
+def _assign_columns(
+    category_lists: Sequence[Sequence[object]],
     ranges: Sequence[tuple[float, float] | None],
-    as_sets: set[int],
+    set_columns: set[int],
     names: Sequence[str],
 ) -> tuple[int, ...]:
-    """The column of each list of labels."""
-    all_sets_labelled = len(label_lists) >= len(as_sets)
+    """The index of the column that each category list belongs to."""
+    sets_have_lists = len(category_lists) >= len(set_columns)
 
-    def fits(column: int, labels: Sequence[Any]) -> bool:
+    def fits(column: int, categories: Sequence[object]) -> bool:
         low, high = ranges[column] or (0, -1)
-        return (all_sets_labelled or column in as_sets) and low % 1 == high % 1 == 0 <= low and high < len(labels)
+        holds_codes = low % 1 == 0 and high % 1 == 0 and low >= 0 and high < len(categories)
+        return holds_codes and (sets_have_lists or column in set_columns)
 
-    def fills(column: int, labels: Sequence[Any]) -> bool:
-        """Narrower, and only for text, which a column wrongly taken for numbers would refuse aloud."""
-        if not all(isinstance(label, str) for label in labels):
-            return fits(column, labels)
-        if (seen := ranges[column]) is None:
-            return fits(column, labels) and (column in as_sets or len(labels) < 2)
+    def fits_strictly(column: int, categories: Sequence[object]) -> bool:
+        """A stricter match, for string categories only, where a wrong match raises an error."""
+        if not all(isinstance(category, str) for category in categories):
+            return fits(column, categories)
+        code_range = ranges[column]
+        if code_range is None:
+            return fits(column, categories) and (column in set_columns or len(categories) < 2)
         # LightGBM pools rare categories, so the greatest code of a set may be lost
-        return fits(column, labels) and (seen == (0, len(labels) - 1) or (column in as_sets and all_sets_labelled))
+        may_be_pooled = column in set_columns and sets_have_lists
+        return fits(column, categories) and (may_be_pooled or code_range == (0, len(categories) - 1))
 
-    required = as_sets if all_sets_labelled else set()
-    possible = _placings(label_lists, len(ranges), required, fits)
-    for found in (possible, _placings(label_lists, len(ranges), required, fills)):
-        if len(found) == 1:
-            return found[0]
-    rivals = [(names[a], names[b]) for a, b in zip(*possible, strict=True) if a != b] if possible else []
-    doubt = ", such as {!r} or {!r}".format(*rivals[0]) if rivals else ""
+    required = set_columns if sets_have_lists else set()
+    possible = _assignments(category_lists, len(ranges), required, fits)
+    for assignments in (possible, _assignments(category_lists, len(ranges), required, fits_strictly)):
+        if len(assignments) == 1:
+            return assignments[0]
+    ambiguous = [(names[a], names[b]) for a, b in zip(*possible, strict=True) if a != b] if possible else []
+    example = ", such as {!r} or {!r}".format(*ambiguous[0]) if ambiguous else ""
     raise TreeLRError(
-        f"LightGBM did not record which columns were pandas categories{doubt}. Make every category column unordered "
+        f"LightGBM did not record which columns were pandas categories{example}. Make every category column unordered "
         "and leave categorical_feature at 'auto', or replace ordered ones with their codes, and refit."
     )
 
 
-def _placings(
-    label_lists: Sequence[Sequence[Any]], n_columns: int, required: set[int], fits: Callable[[int, Sequence[Any]], bool]
+def _assignments(
+    category_lists: Sequence[Sequence[object]],
+    n_columns: int,
+    required: set[int],
+    fits: Callable[[int, Sequence[object]], bool],
 ) -> list[tuple[int, ...]]:
-    """Up to two ways to give the lists to rising columns that they fit, leaving out none of the `required`."""
-    ways: dict[int, list[tuple[int, ...]]] = {0: [()]}  # by the number of lists placed
+    """Up to two assignments of the lists, in order, to columns that they fit. Every `required` column gets a list."""
+    by_count: dict[int, list[tuple[int, ...]]] = {0: [()]}  # by the number of lists assigned
     for column in range(n_columns):
-        after = {} if column in required else dict(ways)
-        for count, placings in ways.items():
-            if count < len(label_lists) and fits(column, label_lists[count]):
-                after[count + 1] = [*after.get(count + 1, []), *((*placing, column) for placing in placings)][:2]
-        ways = after
-    return ways.get(len(label_lists), [])
+        extended = {} if column in required else dict(by_count)
+        for count, assignments in by_count.items():
+            if count < len(category_lists) and fits(column, category_lists[count]):
+                longer = [(*assignment, column) for assignment in assignments]
+                extended[count + 1] = (extended.get(count + 1, []) + longer)[:2]
+        by_count = extended
+    return by_count.get(len(category_lists), [])

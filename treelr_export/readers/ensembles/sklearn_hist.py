@@ -3,11 +3,14 @@
 import copy
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import cast
 
 import numpy as np
+import pandas as pd
 import sklearn
-from sklearn.base import is_classifier
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.ensemble._hist_gradient_boosting.predictor import TreePredictor
 
 from treelr_export.model.arrays import Array, Bools, Ints
 from treelr_export.model.columns import Rows
@@ -28,12 +31,12 @@ _LINKS: dict[str, Link] = {
 }
 
 
-def read(model: Any) -> Ensemble:
+def read(model: BaseEstimator) -> Ensemble:
     if not hasattr(model, "_predictors"):
         raise unfitted(model)
     bias = np.asarray(model._baseline_prediction, np.float64).ravel()
     require(all(len(trees) == len(bias) for trees in model._predictors), "its trees do not fit its outputs")
-    require(np.isfinite(bias).all() and model.n_trees_per_iteration_ == len(bias), "its starting scores are unsound")
+    require(np.isfinite(bias).all() and model.n_trees_per_iteration_ == len(bias), "its baseline prediction is invalid")
     predictors = [predictor for trees in model._predictors for predictor in trees]
     check_size(sum(len(predictor.nodes) for predictor in predictors))
     inputs = _inputs(model)
@@ -44,35 +47,39 @@ def read(model: Any) -> Ensemble:
     forest = build_forest([Feature(column) for column in order], trees)
     classes = class_labels(model.classes_) if is_classifier(model) else None
     link = _LINKS.get(type(model._loss.link).__name__)
-    needs_head = "its loss has a link of its own" if link is None else None
+    needs_head = "its loss has a custom link function" if link is None else None
     if classes is not None and len(classes) != max(len(bias), 2):
         needs_head = "it was fitted on a single class"
 
-    def native(rows: Rows) -> Any:
-        X = inputs.native(rows, as_labels=True)
-        return X.to_numpy() if inputs.categories and not inputs.named else X
+    def native(rows: Rows) -> Array | pd.DataFrame:
+        X = inputs.native(rows, as_objects=True)
+        return cast(pd.DataFrame, X).to_numpy() if inputs.categories and not inputs.named else X
 
     @cache
-    def numbered() -> list[Any]:
-        """The library's own predictors, with each node's index in place of its value."""
+    def index_predictors() -> list[TreePredictor]:
+        """Copies of scikit-learn's predictors that predict the index of a leaf instead of its value."""
         copies = [copy.copy(predictor) for predictor in predictors]
         for predictor in copies:
             predictor.nodes = predictor.nodes.copy()
             predictor.nodes["value"] = np.arange(len(predictor.nodes))
         return copies
 
-    def apply(X: Any) -> Ints:
-        encoded, known = model._preprocess_X(X, reset=False), model._bin_mapper.make_known_categories_bitsets()
-        return np.column_stack([tree.predict(encoded, *known, n_threads=1) for tree in numbered()]).astype(np.int64)
+    def apply(X: ArrayLike) -> Ints:
+        encoded = model._preprocess_X(X, reset=False)
+        known = model._bin_mapper.make_known_categories_bitsets()
+        return np.column_stack([tree.predict(encoded, *known, n_threads=1) for tree in index_predictors()]).astype(
+            np.int64
+        )
 
-    def predict(X: Any) -> Array:
+    def predict(X: ArrayLike) -> Array:
         return by_row(model.predict(X) if classes is None else model.predict_proba(X), X)
 
     def accepted(rows: Rows) -> Bools:
-        finite, cells = np.ones(len(rows), np.bool_), inputs.cells(rows)
+        finite = np.ones(len(rows), np.bool_)
+        column_values = inputs.column_values(rows)
         for column in inputs.categories:
             if not inputs.columns[column].is_text:
-                finite &= ~np.isinf(cells[column])
+                finite &= ~np.isinf(column_values[column])
         return finite
 
     return Ensemble(
@@ -89,31 +96,36 @@ def read(model: Any) -> Ensemble:
     )
 
 
-def _inputs(model: Any) -> Inputs:
+def _inputs(model: BaseEstimator) -> Inputs:
     recorded = getattr(model, "feature_names_in_", None)
     names = column_names(recorded, check_columns(int(model.n_features_in_)))
     categories = {}
     if model._preprocessor is not None:
-        seen = model._preprocessor.named_transformers_["encoder"].categories_
-        for column, labels in zip(np.flatnonzero(model.is_categorical_).tolist(), seen, strict=True):
-            present = [label for label in labels if label == label]  # NaN comes last, and has no code
-            categories[column] = Categories(names[column], present, "float64", saw_nan=len(present) < len(labels))
+        fitted_categories = model._preprocessor.named_transformers_["encoder"].categories_
+        for column, values in zip(np.flatnonzero(model.is_categorical_).tolist(), fitted_categories, strict=True):
+            present = [value for value in values if value == value]  # NaN comes last, and has no code
+            categories[column] = Categories(names[column], present, "float64", saw_nan=len(present) < len(values))
     flagged = np.asarray(model._bin_mapper.is_categorical_, np.bool_)
     require(np.array_equal(flagged, np.arange(len(names)) < len(categories)), "its categorical columns disagree")
     return Inputs(names, recorded is not None, categories)
 
 
-def _tree(predictor: Any, output: int, categories: Mapping[int, Categories]) -> Tree:
+def _tree(predictor: TreePredictor, output: int, categories: Mapping[int, Categories]) -> Tree:
     nodes, bitsets = predictor.nodes, predictor.raw_left_cat_bitsets
-    is_leaf, feature = nodes["is_leaf"] != 0, nodes["feature_idx"]
+    is_leaf = nodes["is_leaf"] != 0
+    feature = nodes["feature_idx"]
     missing_right = nodes["missing_go_to_left"] == 0
-    on_set = ~is_leaf & (nodes["is_categorical"] != 0)
-    require(np.array_equal(on_set, ~is_leaf & (feature < len(categories))), "a split does not fit its column")
-    require(bitsets.shape[1:] == (8,) and np.all(nodes["bitset_idx"][on_set] < len(bitsets)), "a category set is lost")
+    is_set_split = ~is_leaf & (nodes["is_categorical"] != 0)
+    require(np.array_equal(is_set_split, ~is_leaf & (feature < len(categories))), "a split does not fit its column")
+    require(
+        bitsets.shape[1:] == (8,) and np.all(nodes["bitset_idx"][is_set_split] < len(bitsets)),
+        "a category set is missing",
+    )
     splits = {}
-    for node in np.flatnonzero(on_set).tolist():
-        labels, members = categories[feature[node]], bitset_members(bitsets[nodes["bitset_idx"][node]])
-        splits[node] = labels.split(~members[: len(labels)], bool(missing_right[node]))
+    for node in np.flatnonzero(is_set_split).tolist():
+        column = categories[feature[node]]
+        members = bitset_members(bitsets[nodes["bitset_idx"][node]])
+        splits[node] = column.split(~members[: len(column)], bool(missing_right[node]))
     tree = Tree(
         left=np.where(is_leaf, -1, nodes["left"].astype(np.int64)),
         right=nodes["right"],

@@ -8,9 +8,15 @@ from typing import Any
 
 import numpy as np
 import sklearn
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
+from sklearn.tree import (
+    BaseDecisionTree,
+    DecisionTreeClassifier,
+    DecisionTreeRegressor,
+    ExtraTreeClassifier,
+    ExtraTreeRegressor,
+)
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
@@ -28,7 +34,7 @@ _TREES = (DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, Ex
 
 
 @dataclass(frozen=True, eq=False)
-class _Vote:
+class _Aggregation:
     """How an ensemble combines its trees."""
 
     values: Sequence[Floats]  # for each tree, (n_nodes, width)
@@ -37,26 +43,34 @@ class _Vote:
     needs_head: str | None = None
 
 
-def read(model: Any) -> Ensemble:
+def read(model: BaseEstimator) -> Ensemble:
     members = _members(model)
     n_columns = check_columns(int(model.n_features_in_))
     recorded = getattr(model, "feature_names_in_", None)
     inputs = Inputs(column_names(recorded, n_columns), named=recorded is not None)
     subsets = getattr(model, "estimators_features_", None)
-    vote = _vote(model, members)
-    width = vote.values[0].shape[1]
-    require(len(vote.bias) % width == 0, "its trees do not fit its outputs")
+    aggregation = _aggregation(model, members)
+    width = aggregation.values[0].shape[1]
+    require(len(aggregation.bias) % width == 0, "its trees do not fit its outputs")
     trees = [
-        _tree(member, values, index * width % len(vote.bias), n_columns, None if subsets is None else subsets[index])
-        for index, (member, values) in enumerate(zip(members, vote.values, strict=True))
+        _tree(
+            member,
+            values,
+            index * width % len(aggregation.bias),
+            n_columns,
+            None if subsets is None else subsets[index],
+        )
+        for index, (member, values) in enumerate(zip(members, aggregation.values, strict=True))
     ]
     forest = build_forest([Feature(column) for column in range(n_columns)], trees)
-    classes = class_labels(model.classes_) if is_classifier(model) and vote.needs_head != MULTI_LABEL else None
+    classes = class_labels(model.classes_) if is_classifier(model) and aggregation.needs_head != MULTI_LABEL else None
 
     def apply(X: Any) -> Ints:
         if hasattr(model, "apply") and not hasattr(model, "init_"):
             return leaves_by_row(model.apply(X), X)
-        X = X.to_numpy() if hasattr(X, "columns") else X  # these go straight to trees that know no names
+        X = (
+            X.to_numpy() if hasattr(X, "columns") else X
+        )  # these go straight to trees that were fitted without feature names
         if hasattr(model, "apply"):
             return leaves_by_row(model.apply(X), X)
         if subsets is None:
@@ -68,7 +82,7 @@ def read(model: Any) -> Ensemble:
         return by_row(model.predict(X) if classes is None else model.predict_proba(X), X)
 
     return Ensemble(
-        scorer=Scorer(inputs.columns, forest, vote.bias, vote.link, classes, "float32"),
+        scorer=Scorer(inputs.columns, forest, aggregation.bias, aggregation.link, classes, "float32"),
         native=inputs.native,
         apply=apply,
         predict=predict,
@@ -77,16 +91,16 @@ def read(model: Any) -> Ensemble:
         description=describe(model, forest),
         libraries={"scikit-learn": sklearn.__version__},
         named=inputs.named,
-        needs_head=vote.needs_head,
+        needs_head=aggregation.needs_head,
     )
 
 
-def _members(model: Any) -> list[Any]:
+def _members(model: BaseEstimator) -> list[BaseDecisionTree]:
     """The single trees, in the order of the flattened `apply`."""
     if not hasattr(model, "tree_" if type(model) in _TREES else "estimators_"):
         raise unfitted(model)
-    held = [model] if type(model) in _TREES else model.estimators_
-    members = list(held.ravel() if isinstance(held, np.ndarray) else held)
+    estimators = [model] if type(model) in _TREES else model.estimators_
+    members = list(estimators.ravel() if isinstance(estimators, np.ndarray) else estimators)
     require(members, "it holds no trees")
     for member in members:
         if type(member) not in _TREES:
@@ -99,8 +113,8 @@ def _members(model: Any) -> list[Any]:
     return members
 
 
-def _tree(member: Any, values: Floats, first_output: int, n_columns: int, subset: Ints | None) -> Tree:
-    """`subset` lists the columns that a bagged tree was given."""
+def _tree(member: BaseDecisionTree, values: Floats, first_output: int, n_columns: int, subset: Ints | None) -> Tree:
+    """`subset` lists the columns that a bagged tree was fitted on."""
     arrays = member.tree_
     left, feature = arrays.children_left, arrays.feature
     n_features = n_columns if subset is None else len(subset)
@@ -122,12 +136,12 @@ def _tree(member: Any, values: Floats, first_output: int, n_columns: int, subset
     )
 
 
-def _vote(model: Any, members: list[Any]) -> _Vote:
+def _aggregation(model: BaseEstimator, members: list[BaseDecisionTree]) -> _Aggregation:
     name = type(model).__name__
     if name.startswith("GradientBoosting"):
-        return _boosted(model, members)
+        return _gradient_boosting(model, members)
     if name == "AdaBoostClassifier":
-        return _weighted(model, members)
+        return _adaboost(model, members)
     if name == "AdaBoostRegressor":
         return _routing_only(members, "it predicts a weighted median of its trees, which is not a sum of leaves")
     if name == "RandomTreesEmbedding":
@@ -137,25 +151,28 @@ def _vote(model: Any, members: list[Any]) -> _Vote:
     elif getattr(model, "n_outputs_", 1) > 1:
         return _routing_only(members, MULTI_LABEL)
     else:
-        values = [_shares(model, member) / len(members) for member in members]
-    return _Vote(values, np.zeros(values[0].shape[1]))
+        values = [_class_fractions(model, member) / len(members) for member in members]
+    return _Aggregation(values, np.zeros(values[0].shape[1]))
 
 
-def _routing_only(members: list[Any], why: str) -> _Vote:
-    return _Vote([np.zeros((member.tree_.node_count, 1)) for member in members], np.zeros(1), needs_head=why)
+def _routing_only(members: list[BaseDecisionTree], reason: str) -> _Aggregation:
+    return _Aggregation([np.zeros((member.tree_.node_count, 1)) for member in members], np.zeros(1), needs_head=reason)
 
 
-def _shares(model: Any, member: Any) -> Floats:
+def _class_fractions(model: BaseEstimator, member: BaseDecisionTree) -> Floats:
     """(n_nodes, n_classes). A bagged tree knows only the classes in its sample, by their index."""
-    shares = np.zeros((member.tree_.node_count, len(model.classes_)))
-    seen = member.tree_.value[:, 0, :]
-    shares[:, slice(None) if seen.shape == shares.shape else member.classes_.astype(np.int64)] = seen
-    return shares
+    fractions = np.zeros((member.tree_.node_count, len(model.classes_)))
+    node_values = member.tree_.value[:, 0, :]
+    fractions[:, slice(None) if node_values.shape == fractions.shape else member.classes_.astype(np.int64)] = (
+        node_values
+    )
+    return fractions
 
 
-def _weighted(model: Any, members: list[Any]) -> _Vote:
-    """SAMME: each tree gives its weight to the class that it predicts, and takes as much from the others."""
-    n_classes, weights = len(model.classes_), model.estimator_weights_ / model.estimator_weights_.sum()
+def _adaboost(model: BaseEstimator, members: list[BaseDecisionTree]) -> _Aggregation:
+    """SAMME: each tree adds its weight to the class that it predicts, and subtracts it evenly from the others."""
+    n_classes = len(model.classes_)
+    weights = model.estimator_weights_ / model.estimator_weights_.sum()
     if n_classes == 1:
         return _routing_only(members, "it was fitted on a single class")
     votes = np.where(np.eye(n_classes), 1, -1 / (n_classes - 1)) if n_classes > 2 else np.array([[-2.0], [2.0]])
@@ -164,29 +181,29 @@ def _weighted(model: Any, members: list[Any]) -> _Vote:
         for member, weight in zip(members, weights[: len(members)], strict=True)
     ]
     link = LOGISTIC if n_classes == 2 else scaled(1 / (n_classes - 1), n_classes) + SOFTMAX
-    return _Vote(values, np.zeros(votes.shape[1]), link)
+    return _Aggregation(values, np.zeros(votes.shape[1]), link)
 
 
-def _boosted(model: Any, members: list[Any]) -> _Vote:
-    n_margins, start = model.estimators_.shape[1], model.init_
+def _gradient_boosting(model: BaseEstimator, members: list[BaseDecisionTree]) -> _Aggregation:
+    n_margins = model.estimators_.shape[1]
+    init = model.init_
     link = IDENTITY
     if is_classifier(model):
         require(len(model.classes_) == max(n_margins, 2), "its trees do not fit its classes")
-        link = SOFTMAX if n_margins > 1 else scaled(2 if model.loss == "exponential" else 1, 1) + LOGISTIC
+        factor = 2 if model.loss == "exponential" else 1
+        link = SOFTMAX if n_margins > 1 else scaled(factor, 1) + LOGISTIC
     values = [member.tree_.value[:, :1, 0] * float(model.learning_rate) for member in members]
-    is_constant = start == "zero" or (
-        type(start) in (DummyClassifier, DummyRegressor) and start.strategy != "stratified"
-    )
+    is_constant = init == "zero" or (type(init) in (DummyClassifier, DummyRegressor) and init.strategy != "stratified")
     if not is_constant:
-        why = f"its scores start from those of a {type(start).__name__} (init=), which vary by row"
-        return _Vote(values, np.zeros(n_margins), link, why)
+        reason = f"its scores start from those of a {type(init).__name__} (init=), which vary by row"
+        return _Aggregation(values, np.zeros(n_margins), link, reason)
     bias = np.asarray(model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0], np.float64)
-    require(bias.shape == (n_margins,) and np.isfinite(bias).all(), "its starting scores do not fit its trees")
-    return _Vote(values, bias, link)
+    require(bias.shape == (n_margins,) and np.isfinite(bias).all(), "its initial predictions do not fit its trees")
+    return _Aggregation(values, bias, link)
 
 
 def _accepted_by(call: Callable[[Any], Array], inputs: Inputs) -> Callable[[Rows], Bools]:
-    """Infinities always raise. Whether NaN does varies with the class, its settings and the version, so try it."""
+    """The rows that `call` accepts. Infinity always raises; NaN depends on the class and version, so it is tried."""
 
     @cache
     def takes_nan() -> bool:
@@ -194,12 +211,14 @@ def _accepted_by(call: Callable[[Any], Array], inputs: Inputs) -> Callable[[Rows
         try:
             with warnings.catch_warnings(action="ignore"):
                 call(inputs.native(row))
-        except Exception:  # any cause other than NaN shows again, and is reported, when the judge runs
+        except Exception:  # any cause other than NaN shows again, and is reported, in the parity check
             return False
         return True
 
     def accepted(rows: Rows) -> Bools:
         has_nan = np.isnan(rows.numbers).any(axis=1)
-        return fits_float32(rows) & ~has_nan if has_nan.any() and not takes_nan() else fits_float32(rows)
+        if has_nan.any() and not takes_nan():
+            return fits_float32(rows) & ~has_nan
+        return fits_float32(rows)
 
     return accepted

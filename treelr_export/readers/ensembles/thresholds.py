@@ -1,4 +1,4 @@
-"""The libraries' comparisons as cuts, exact for every float64 value."""
+"""Each library's comparisons as float64 thresholds, which route every float64 value as the library does."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -48,19 +48,21 @@ def bitset_members(words: Array) -> Bools:
 
 @dataclass(frozen=True, eq=False)
 class SetSplit:
-    """A split whose side changes at each cut. Left and right are the library's."""
+    """A split whose side changes at each threshold. Left and right are the library's."""
 
     thresholds: Floats
-    lowest_right: bool  # the side of the values up to the first cut
+    lowest_right: bool  # the side of the values up to the first threshold
     missing_right: bool
 
 
 def with_sets(tree: Tree, splits: Mapping[int, SetSplit]) -> Tree:
-    """The tree with these splits in place. The lowest values must go left, so children swap where they do not."""
+    """The tree with these set splits, by node. The lowest values must go left, so children swap where they do not."""
     if not splits:
         return tree
-    nodes, swap = list(splits), np.zeros(len(tree.left), np.bool_)
-    missing_right, threshold = tree.missing_right.copy(), tree.threshold.copy()
+    nodes = list(splits)
+    swap = np.zeros(len(tree.left), np.bool_)
+    missing_right = tree.missing_right.copy()
+    threshold = tree.threshold.copy()
     swap[nodes] = [split.lowest_right for split in splits.values()]
     missing_right[nodes] = [split.missing_right for split in splits.values()]
     threshold[nodes] = 0
@@ -75,8 +77,8 @@ def with_sets(tree: Tree, splits: Mapping[int, SetSplit]) -> Tree:
 
 
 def lost_categories(forest: Forest) -> list[int]:
-    """The columns with a numeric label that no float32 equals, so that float32 rows would all pass for unseen."""
+    """The columns with a numeric category that no float32 equals, which float32 input would always treat as unseen."""
     node = np.repeat(np.arange(forest.n_nodes), forest.n_thresholds)
-    is_label = (node[:-1] == node[1:]) & (forest.thresholds[:-1] == just_below(forest.thresholds[1:]))
-    lost = is_label & (to_float32(forest.thresholds[1:]) != forest.thresholds[1:])
+    is_category = (node[:-1] == node[1:]) & (forest.thresholds[:-1] == just_below(forest.thresholds[1:]))
+    lost = is_category & (to_float32(forest.thresholds[1:]) != forest.thresholds[1:])
     return sorted({forest.features[feature].column for feature in np.unique(forest.feature[node[1:][lost]])})

@@ -20,12 +20,14 @@ _INTEGERS = (
     *("categories", "categories_nodes", "categories_segments", "categories_sizes"),
 )
 _FLOATS = ("split_conditions", "base_weights", "leaf_weights", "sum_hessian")
-_LABEL_TYPES = {9: "int8", 10: "uint8", 11: "int16", 13: "int32", 15: "int64"}  # XGBoost cannot save the others
+_CATEGORY_DTYPES = {9: "int8", 10: "uint8", 11: "int16", 13: "int32", 15: "int64"}  # XGBoost cannot save the others
 
 
 @dataclass(frozen=True, eq=False)
 class Dump:
-    booster: Any
+    """The parts of an XGBoost model that its predictions depend on."""
+
+    booster: xgboost.Booster
     trees: list[dict[str, Array]]  # those that the model predicts with, under the names in the JSON
     outputs: list[int]  # the margin that each tree adds to
     weights: list[float]  # DART's weight for each tree
@@ -36,7 +38,7 @@ class Dump:
     n_unused: int  # trees past the best round
 
 
-def dump(model: Any) -> Dump:
+def dump(model: xgboost.Booster | xgboost.XGBModel) -> Dump:
     is_booster = isinstance(model, xgboost.Booster)
     if not is_booster and not model.__sklearn_is_fitted__():
         raise unfitted(model)
@@ -49,8 +51,10 @@ def dump(model: Any) -> Dump:
     boosting, sizes = learner["gradient_booster"], learner["learner_model_param"]
     if boosting["name"] == "gblinear":
         raise TreeLRError("XGBoost's gblinear booster has no trees. Refit with booster='gbtree'.")
-    held = boosting.get("gbtree", boosting)["model"]
-    trees, outputs, rounds = held["trees"], held["tree_info"], held["iteration_indptr"]
+    gbtree = boosting.get("gbtree", boosting)["model"]
+    trees = gbtree["trees"]
+    outputs = gbtree["tree_info"]
+    rounds = gbtree["iteration_indptr"]
     check_size(sum(len(tree["left_children"]) for tree in trees))
     require(rounds == sorted(rounds) and rounds[0] == 0 and rounds[-1] == len(trees), "its rounds do not fit its trees")
     n_used = len(trees)
@@ -63,7 +67,7 @@ def dump(model: Any) -> Dump:
     require(not trees or n_margins <= sum(widths), "it has more outputs than trees")
     for output, width in zip(outputs, widths, strict=True):
         require(width in (1, n_margins) and 0 <= output <= n_margins - width, "a tree adds to an unknown output")
-    weights = (boosting | held).get("weight_drop", [1.0] * len(trees))  # beside the model in 3.2, and in it by 3.5
+    weights = (boosting | gbtree).get("weight_drop", [1.0] * len(trees))  # beside the model in 3.2, and in it by 3.5
     require(len(weights) == len(trees), "its DART weights do not fit its trees")
     base_score = to_float32(np.array(json.loads(sizes["base_score"]))).astype(np.float64)
     return Dump(
@@ -74,18 +78,18 @@ def dump(model: Any) -> Dump:
         n_margins=n_margins,
         base_score=np.broadcast_to(base_score, n_margins),
         objective=learner["objective"]["name"],
-        inputs=_inputs(learner, held.get("cats", {}).get("enc", [])),
+        inputs=_inputs(learner, gbtree.get("cats", {}).get("enc", [])),
         n_unused=len(trees) - n_used,
     )
 
 
-def _as_arrays(found: dict[str, Any]) -> dict[str, Any]:
+def _as_arrays(fields: dict[str, Any]) -> dict[str, Any]:
     """Turn each tree into arrays as soon as it is parsed, since lists of numbers take ten times the memory."""
-    if "left_children" not in found:
-        return found
-    arrays = {name: np.array(found[name], np.int32) for name in _INTEGERS}
-    arrays |= {name: to_float32(found[name]) for name in _FLOATS if name in found}
-    return arrays | {"width": np.array(max(int(found["tree_param"]["size_leaf_vector"]), 1))}
+    if "left_children" not in fields:
+        return fields
+    arrays = {name: np.array(fields[name], np.int32) for name in _INTEGERS}
+    arrays |= {name: to_float32(fields[name]) for name in _FLOATS if name in fields}
+    return arrays | {"width": np.array(max(int(fields["tree_param"]["size_leaf_vector"]), 1))}
 
 
 def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
@@ -96,28 +100,29 @@ def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
     categorical = [column for column, kind in enumerate(types) if kind == "c"]
     if categorical and recorded and not encodings:
         raise TreeLRError(
-            f"The model does not record the labels of its categorical column {names[categorical[0]]!r}, as XGBoost "
+            f"The model does not record the categories of its categorical column {names[categorical[0]]!r}, as XGBoost "
             "before 3.1 did not. Refit it on a data frame with XGBoost 3.1 or later. If the column really holds the "
             "codes 0, 1, 2, ..., set the booster's feature_names to None and export that."
         )
-    categories = {
-        column: Categories(names[column], _labels(names[column], encodings[column]), "float32")
-        for column in categorical
-        if encodings
-        and (encodings[column].get("values") or encodings[column].get("utf8_bytes"))  # otherwise the column held codes
-    }
+    categories = {}
+    for column in categorical if encodings else ():
+        encoding = encodings[column]
+        if encoding.get("values") or encoding.get("utf8_bytes"):  # otherwise the column held codes
+            categories[column] = Categories(names[column], _decode_categories(names[column], encoding), "float32")
     return Inputs(names, recorded is not None, categories)
 
 
-def _labels(name: str, encoding: dict[str, Any]) -> list[str] | Array:
+def _decode_categories(name: str, encoding: dict[str, Any]) -> list[str] | Array:
     values = encoding.get("utf8_bytes") or encoding["values"]
     if "offsets" not in encoding:
-        return np.array(values).astype(_LABEL_TYPES[encoding["type"]])
+        return np.array(values).astype(_CATEGORY_DTYPES[encoding["type"]])
     if "utf8_bytes" not in encoding and not all(0 <= byte < 128 for byte in values):
         raise TreeLRError(
-            f"Column {name!r} has labels outside ASCII. This XGBoost stores those cut short and confuses them, so "
-            "the model cannot be exported exactly. Refit with XGBoost 3.5 or later, or with ASCII labels."
+            f"Column {name!r} has categories outside ASCII. This XGBoost truncates those and confuses them, so "
+            "the model cannot be exported exactly. Refit with XGBoost 3.5 or later, or with ASCII categories."
         )
-    text, offsets = bytes(byte % 256 for byte in values), encoding["offsets"] or [0]
-    require(offsets == sorted(offsets) and offsets[0] == 0 and offsets[-1] == len(text), f"labels of {name!r} are cut")
+    text = bytes(byte % 256 for byte in values)
+    offsets = encoding["offsets"] or [0]
+    is_complete = offsets == sorted(offsets) and offsets[0] == 0 and offsets[-1] == len(text)
+    require(is_complete, f"the categories of {name!r} are truncated")
     return [text[start:stop].decode() for start, stop in pairwise(offsets)]

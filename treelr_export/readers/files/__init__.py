@@ -1,1 +1,9 @@
-"""Model files and tables, from disk and to it."""
+"""Load a model file into Python objects, without running code that the file chooses.
+
+- `models`: the entry point, `load_models`. Decompresses a file and detects its format.
+- `pickles`: pickle and joblib files.
+- `skops_files`: skops files.
+- `native`: the formats of XGBoost, LightGBM and CatBoost.
+- `allowlist`: the names that a file may use without --trust. Others load as placeholders (`treelr_export.inert`).
+- `sandbox`: a trial load in a child process, since a damaged file can crash the library that reads it.
+"""

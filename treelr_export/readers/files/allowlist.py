@@ -2,10 +2,11 @@
 
 A model's own `predict` calls what the model stores: a FunctionTransformer calls its function with any stored
 arguments. So only `VALUES`, which are harmless with any arguments, are ever stored for real. A class can be
-instantiated but is stored as a stand-in, or a file could get `Booster(model_file=...)` called.
+instantiated but is stored as a placeholder, or a file could get `Booster(model_file=...)` called.
 """
 
 import importlib
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,7 @@ treelr_export.training.online.state LearnerState Vocabulary
 treelr_export.training.online.updated UpdatedModel
 """)
 
-# Called while the file loads, to rebuild a value. Those in REBUILDERS_OF_CLASSES are given classes of their package.
+# Called while the file loads, to rebuild a value. Those in REBUILDERS_OF_CLASSES take classes of the same package.
 REBUILDERS_OF_CLASSES = _names("""
 numpy._core.multiarray _reconstruct
 numpy.ma.core _mareconstruct
@@ -164,7 +165,7 @@ sklearn.preprocessing._function_transformer _identity
 sklearn.utils.validation check_array
 """)
 
-# Calls that a user's own class often holds, and that no score depends on. They give a stand-in and do not run.
+# Calls that a user-defined class often holds, and that no score depends on. They give a placeholder and do not run.
 SKIPPED_CALLS = _names("""
 logging getLogger
 pathlib Path PosixPath PurePosixPath PureWindowsPath WindowsPath
@@ -185,7 +186,9 @@ def current_name(module: str, name: str) -> tuple[str, str]:
         module = module.replace(".core.", "._core.")
     if module == "numpy._core._multiarray_umath" and f"numpy.{name}" in VALUES:
         module = "numpy"
-    return _MODULES.get(module, module), _BUILTINS.get(name, name) if module == "__builtin__" else name
+    if module == "__builtin__":
+        name = _BUILTINS.get(name, name)
+    return _MODULES.get(module, module), name
 
 
 def resolve(dotted: str) -> Any:
@@ -193,11 +196,11 @@ def resolve(dotted: str) -> Any:
     module, _, name = dotted.rpartition(".")
     if np.__version__.startswith("1."):
         module = module.replace("numpy._core.", "numpy.core.")
-    return getattr(require(module), name)
+    return getattr(import_optional(module), name)
 
 
-def require(module: str) -> Any:
-    """Import a module, or say what to install."""
+def import_optional(module: str) -> ModuleType:
+    """Import a module, or say which extra to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -19,9 +19,9 @@ from pathlib import Path
 
 from treelr_export.errors import TreeLRError
 from treelr_export.readers.files import native
-from treelr_export.readers.files.allowlist import require
+from treelr_export.readers.files.allowlist import import_optional
 from treelr_export.readers.files.pickles import load_pickles
-from treelr_export.readers.files.sandbox import ChildFailedError, probe, run_isolated
+from treelr_export.readers.files.sandbox import ChildFailedError, check_model, run_isolated
 from treelr_export.readers.files.skops_files import load_skops
 
 MAX_BYTES = 8 << 30
@@ -37,7 +37,7 @@ _SAVED_VERSIONS = {
 def load_models(paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str], *, trust: bool = False) -> object:
     """The object in one file, or a list of those in several.
 
-    Without `trust`, no code outside `allowed` runs, and other classes and functions load as `Inert` stand-ins.
+    Without `trust`, no code outside the allowlist runs, and other classes and functions load as `Inert` placeholders.
     Each file is first loaded in a child process, because a damaged one can crash the library that parses it.
     """
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
@@ -53,7 +53,7 @@ def _load_file(path: Path, trust: bool) -> object:
         _import_libraries(data)
         size_mb = len(data) // _MB
         run_isolated(
-            partial(_rehearse, data, trust, path.parent),
+            partial(_trial_load, data, trust, path.parent),
             cpu_seconds=(120 if trust else 10) + 2 * size_mb,
             memory_bytes=((16384 if trust else 1024) + 100 * size_mb) * _MB,
         )
@@ -61,7 +61,7 @@ def _load_file(path: Path, trust: bool) -> object:
     except ChildFailedError as error:
         raise TreeLRError(f"{path}: {_cannot_load(data, str(error))}") from error
     except TreeLRError as error:
-        raise type(error)(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error.message}") from error
     except OSError as error:
         raise TreeLRError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
 
@@ -97,7 +97,7 @@ def _unpack(data: bytes, limit: int) -> bytes:
         b"BZh": bz2.BZ2File,
         b"\xfd7zXZ": lzma.LZMAFile,
         b"\x5d\x00\x00": lzma.LZMAFile,
-        b"\x04\x22\x4d\x18": lambda file: require("lz4.frame").LZ4FrameFile(file),
+        b"\x04\x22\x4d\x18": lambda file: import_optional("lz4.frame").LZ4FrameFile(file),
     }
     for magic, opener in openers.items():
         if data.startswith(magic):
@@ -114,21 +114,22 @@ def _import_libraries(data: bytes) -> None:
                 importlib.import_module(module)
 
 
-def _rehearse(data: bytes, trust: bool, folder: Path) -> None:
+def _trial_load(data: bytes, trust: bool, folder: Path) -> None:
+    """Load and check the model, then discard it. This runs in the child process."""
     import threadpoolctl
 
     gc.freeze()  # so that collecting looks only at the model
     with threadpoolctl.threadpool_limits(1, "openmp"):
         model = _load(data, trust, folder)
-        with _explaining(data):
-            probe(model, other_version=bool(_other_versions(data)))
+        with _translating_errors(data):
+            check_model(model, other_version=bool(_other_versions(data)))
     del model
     gc.collect()  # damage can also show when native memory is freed
 
 
 def _load(data: bytes, trust: bool, folder: Path) -> object:
     start = data[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
-    with _explaining(data), _importing_from([os.getcwd(), str(folder)] if trust else []):
+    with _translating_errors(data), _importing_from([os.getcwd(), str(folder)] if trust else []):
         if data.startswith(b"PK"):
             return load_skops(data, trust=trust)
         if data.startswith(b"CBM1"):
@@ -143,14 +144,18 @@ def _load(data: bytes, trust: bool, folder: Path) -> object:
         raise TreeLRError("It is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`.")
     if data.startswith(b"binf") or re.search(rb"\0(binary|reg|multi):[a-z]+.\0{7}gbtree", data[:512], re.DOTALL):
         raise TreeLRError("It is in XGBoost's old binary format. Load it in XGBoost 2 and save it as .json.")
-    hint = " It looks like an ONNX file: see the inspect, predict and verify commands." if data[0] == 8 else ""
-    raise TreeLRError(f"It is not {_FORMATS}.{hint or ' Give the file that holds the fitted model.'}")
+    if data[0] == 8:  # the protobuf tag of ir_version
+        advice = "It looks like an ONNX file: see the inspect, predict and verify commands."
+    else:
+        advice = "Give the file that holds the fitted model."
+    raise TreeLRError(f"It is not {_FORMATS}. {advice}")
 
 
 @contextlib.contextmanager
 def _importing_from(folders: list[str]) -> Iterator[None]:
-    """Let the user's own modules be found where a script of theirs would find them."""
-    sys.path.extend(added := [folder for folder in dict.fromkeys(folders) if folder not in sys.path])
+    """Add folders to `sys.path` for a while, so that the user's modules import as they do in the user's scripts."""
+    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path.extend(added)
     try:
         yield
     finally:
@@ -158,8 +163,8 @@ def _importing_from(folders: list[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining(data: bytes) -> Iterator[None]:
-    """Parsers raise every kind of exception on a damaged file, and the user can do the same about all of them."""
+def _translating_errors(data: bytes) -> Iterator[None]:
+    """Turn any exception into a TreeLRError. Parsers raise many types on a damaged file, and the remedy is the same."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -168,19 +173,21 @@ def _explaining(data: bytes) -> Iterator[None]:
     except MemoryError as error:
         raise TreeLRError(_cannot_load(data, "it asks for far more memory than a file of its size needs")) from error
     except Exception as error:
-        cut_off = isinstance(error, EOFError) or (isinstance(error, pickle.PickleError) and "exhausted" in str(error))
+        pickle_ran_out = isinstance(error, pickle.PickleError) and "exhausted" in str(error)
+        is_truncated = isinstance(error, EOFError) or pickle_ran_out
         line = re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).strip().partition("\n")[0])[:200]
         line = "".join(letter for letter in line if letter.isprintable())
-        reason = "it ends too soon" if cut_off else f"{type(error).__name__}: {line}"
+        reason = "it ends too soon" if is_truncated else f"{type(error).__name__}: {line}"
         raise TreeLRError(_cannot_load(data, reason)) from error
 
 
 def _cannot_load(data: bytes, reason: str) -> str:
-    if not (others := _other_versions(data)):
+    versions = _other_versions(data)
+    if not versions:
         return f"It is damaged or cut off ({reason}). {_SAVE_AGAIN}"
-    saved = " and ".join(f"{library} {version}" for library, version in others.items())
-    installed = " and ".join(f"{library} {_installed(library)}" for library in others)
-    pins = " ".join(f"{library}=={version}" for library, version in others.items())
+    saved = " and ".join(f"{library} {version}" for library, version in versions.items())
+    installed = " and ".join(f"{library} {_installed_version(library)}" for library in versions)
+    pins = " ".join(f"{library}=={version}" for library, version in versions.items())
     return (
         f"It was saved with {saved}, and does not load with {installed} ({reason}). "
         f"Export it where the versions match (`pip install {pins}`), or train it again with these."
@@ -189,15 +196,15 @@ def _cannot_load(data: bytes, reason: str) -> str:
 
 def _other_versions(data: bytes) -> dict[str, str]:
     """The library versions that the file records, where they are not the installed ones."""
-    others = {}
+    versions = {}
     for library, pattern in _SAVED_VERSIONS.items():
-        if found := re.search(pattern, data, re.DOTALL):
-            parts = [part for part in found.groups() if part is not None]
+        if match := re.search(pattern, data, re.DOTALL):
+            parts = [part for part in match.groups() if part is not None]
             version = ".".join(part.decode() if part.isdigit() else str(part[0]) for part in parts)
-            if not _installed(library).startswith(version):
-                others[library] = version
-    return others
+            if not _installed_version(library).startswith(version):
+                versions[library] = version
+    return versions
 
 
-def _installed(library: str) -> str:
+def _installed_version(library: str) -> str:
     return str(importlib.import_module(library.replace("scikit-learn", "sklearn")).__version__)

@@ -4,15 +4,15 @@ import json
 import re
 
 from treelr_export.errors import TreeLRError
-from treelr_export.readers.files.allowlist import require
+from treelr_export.readers.files.allowlist import import_optional
 
 
 def load_lightgbm(data: bytes) -> object:
     text = data.decode("utf-8-sig").replace("\r\n", "\n")  # its table of sizes counts one byte for a line break
     if "\nend of trees" not in text or "\nend of parameters" not in text:
-        raise EOFError  # LightGBM would load what is there, and lose trees or category labels
+        raise EOFError  # LightGBM would load what is there, and lose trees or categories
     check_lightgbm(text)
-    return require("lightgbm").Booster(model_str=text)
+    return import_optional("lightgbm").Booster(model_str=text)
 
 
 def check_lightgbm(text: str) -> None:
@@ -37,10 +37,10 @@ def _integers(block: str, key: str) -> list[int]:
 
 
 def load_xgboost(data: bytes) -> object:
-    """The wrapper if one saved the file, since after early stopping it uses fewer trees than the Booster."""
+    """A Booster, or the scikit-learn wrapper if one saved the file: after early stopping that uses fewer trees."""
     if b"learner" not in data and re.search(rb'"(tree_info|oblivious_trees|features_info|nodeid)"', data):
         raise TreeLRError("It is a JSON description of a model, which cannot be loaded. Write it with save_model().")
-    xgboost = require("xgboost")
+    xgboost = import_optional("xgboost")
     raw = bytearray(data.removeprefix(b"\xef\xbb\xbf").lstrip())
     booster = xgboost.Booster(model_file=raw)
     kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
@@ -52,4 +52,4 @@ def load_xgboost(data: bytes) -> object:
 
 
 def load_catboost(data: bytes) -> object:
-    return require("catboost").CatBoost().load_model(blob=data)
+    return import_optional("catboost").CatBoost().load_model(blob=data)

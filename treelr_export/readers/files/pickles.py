@@ -13,7 +13,7 @@ import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import Inert, inert_name, placeholder, refuse_call
-from treelr_export.readers.files import allowlist as allowed
+from treelr_export.readers.files import allowlist
 from treelr_export.readers.files.native import check_lightgbm
 
 _JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
@@ -21,16 +21,18 @@ _JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
 
 def load_pickles(data: bytes, *, trust: bool) -> object:
     """The object in `data`, or a list if several were dumped into one file in turn."""
-    file, loaded = io.BytesIO(data), []
+    unpickler = _TrustingUnpickler if trust else _RestrictedUnpickler
+    file = io.BytesIO(data)
+    loaded = []
     while file.tell() < len(data):
-        loaded.append((_Trusting if trust else _Guarded)(file).load())
+        loaded.append(unpickler(file).load())
         if not data[file.tell() : file.tell() + 4].strip():  # a line break that an editor added
             break
     return loaded[0] if len(loaded) == 1 else loaded
 
 
 class _Unpickler(pickle._Unpickler):
-    """Pickle's own Python reader, which lets each instruction be replaced. It also reads joblib's arrays."""
+    """The pure-Python unpickler, in which each opcode can be overridden. It also reads joblib's arrays."""
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -44,14 +46,14 @@ class _Unpickler(pickle._Unpickler):
     def load_build(self) -> None:
         if type(self.stack[-2]).__module__ == "lightgbm.basic" and not inert_name(self.stack[-2]):
             check_lightgbm(self.stack[-1].get("_handle", self.stack[-1].get("handle")) or "")
-        super().load_build()  # type: ignore[misc]  # the stubs list no instructions
+        super().load_build()  # type: ignore[misc]  # the stubs list no opcode methods
         if type(self.stack[-1]) is joblib.numpy_pickle.NumpyArrayWrapper:
             self.stack[-1] = self._joblib_array(self.stack[-1])
 
     dispatch[pickle.BUILD[0]] = load_build
 
-    def _joblib_array(self, wrapper: Any) -> Any:
-        """An array's bytes follow its description. Objects are a pickle of their own, read by the same rules."""
+    def _joblib_array(self, wrapper: joblib.numpy_pickle.NumpyArrayWrapper) -> object:
+        """An array's bytes follow its description. An object array is a nested pickle, read by the same rules."""
         if wrapper.dtype.hasobject:
             return type(self)(self._file, self._finished).load()
         if getattr(wrapper, "numpy_array_alignment_bytes", None) is not None:
@@ -61,7 +63,9 @@ class _Unpickler(pickle._Unpickler):
         return array.astype(array.dtype.newbyteorder("="))
 
 
-class _Trusting(_Unpickler):
+class _TrustingUnpickler(_Unpickler):
+    """Imports whatever the file names, and explains an import that fails."""
+
     def find_class(self, module: str, name: str) -> Any:
         try:
             return super().find_class(module, name)
@@ -82,17 +86,17 @@ class _Trusting(_Unpickler):
             ) from error
 
 
-class _Guarded(_Unpickler):
-    """Every name loads as a stand-in, bar the harmless values. Instructions that use one look it up in `allowed`."""
+class _RestrictedUnpickler(_Unpickler):
+    """Loads every name but the harmless values as a placeholder. An opcode that uses one consults the allowlist."""
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_Unpickler.dispatch)
 
     def find_class(self, module: str, name: str) -> Any:
-        module, name = allowed.current_name(module, name)
+        module, name = allowlist.current_name(module, name)
         dotted = f"{module}.{name}"
-        found = allowed.resolve(dotted) if dotted in allowed.VALUES else self._placeholder(module, name)
-        self._finished[id(found)] = found
-        return found
+        resolved = allowlist.resolve(dotted) if dotted in allowlist.VALUES else self._placeholder(module, name)
+        self._finished[id(resolved)] = resolved
+        return resolved
 
     def load_reduce(self) -> None:
         arguments = self.stack.pop()
@@ -103,11 +107,12 @@ class _Guarded(_Unpickler):
         self.stack.append(self._new(self.stack.pop(), arguments, {}))
 
     def load_newobj_ex(self) -> None:
-        options, arguments = self.stack.pop(), self.stack.pop()
+        options = self.stack.pop()
+        arguments = self.stack.pop()
         self.stack.append(self._new(self.stack.pop(), arguments, options))
 
-    def _instantiate(self, kind: Any, arguments: list[Any]) -> None:  # the INST and OBJ instructions of Python 2
-        self.stack.append(self._call(kind, tuple(arguments)))
+    def _instantiate(self, klass: object, arguments: list[object]) -> None:  # the INST and OBJ opcodes of Python 2
+        self.stack.append(self._call(klass, tuple(arguments)))
 
     def load_build(self) -> None:
         """State goes once into an object that this file made, and never into a class, a function or a constant."""
@@ -127,31 +132,31 @@ class _Guarded(_Unpickler):
     dispatch[pickle.NEWOBJ_EX[0]] = load_newobj_ex
     dispatch[pickle.BUILD[0]] = load_build
 
-    def _new(self, kind: Any, arguments: Any, options: Any) -> object:
-        name = inert_name(kind)
-        if kind is object:
+    def _new(self, klass: Any, arguments: Any, options: Any) -> object:
+        name = inert_name(klass)
+        if klass is object:
             return object()
-        if name is None or not isinstance(kind, type):
+        if name is None or not isinstance(klass, type):
             raise pickle.UnpicklingError("it makes an object of something that is not a class")
-        if name not in allowed.CLASSES and name != _JOBLIB_ARRAY:
-            return Inert.__new__(kind, *arguments, **options)
+        if name not in allowlist.CLASSES and name != _JOBLIB_ARRAY:
+            return Inert.__new__(klass, *arguments, **options)
         if arguments or options:  # such as the memory that an array of objects should point into
             refuse_call(name)
-        real = allowed.resolve(name)
-        return real.__new__(real)
+        real_class = allowlist.resolve(name)
+        return real_class.__new__(real_class)
 
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> object:
         if any(function is plain for plain in _PLAIN_TYPES):
             return function(*arguments)
         name = inert_name(function) if isinstance(function, type) else None
         match name, arguments:
-            case "copyreg._reconstructor", (kind, _, contents):
-                made = self._new(kind, (), {})
-                if isinstance(made, Inert) and contents is not None:
-                    vars(made)["items"] = contents
-                elif isinstance(made, dict):
-                    made.update(contents)
-                return made
+            case "copyreg._reconstructor", (klass, _, contents):
+                instance = self._new(klass, (), {})
+                if isinstance(instance, Inert) and contents is not None:
+                    vars(instance)["items"] = contents
+                elif isinstance(instance, dict):
+                    instance.update(contents)
+                return instance
             case "builtins.getattr", (owner, str(attribute)):
                 return self._method(owner, attribute)
             case "treelr_export.inert.placeholder", (str(module), str(member)):
@@ -160,43 +165,45 @@ class _Guarded(_Unpickler):
                 return text.encode("latin1")
             case "numpy.dtype", (description, *_):
                 return np.dtype(description, False, True)  # a copy, since its state is set next
-            case str(), _ if name in allowed.SKIPPED_CALLS:
+            case str(), _ if name in allowlist.SKIPPED_CALLS:
                 return Inert.__new__(function, *arguments)
-            case str(), _ if name in allowed.REBUILDERS:
+            case str(), _ if name in allowlist.REBUILDERS:
                 return _rebuild(name, arguments)
         refuse_call(name or getattr(function, "__name__", type(function).__name__))
 
-    def _method(self, owner: Any, attribute: str) -> object:
+    def _method(self, owner: object, attribute: str) -> object:
         if inert_name(owner):
-            kind = owner if isinstance(owner, type) else type(owner)
-            member = self._placeholder(kind.__module__, f"{kind.__qualname__}.{attribute}")
-            return member if owner is kind else Inert.__new__(member, __self__=owner)
-        if attribute not in allowed.METHODS or not type(owner).__module__.startswith(_MODEL_PACKAGES):
+            klass = owner if isinstance(owner, type) else type(owner)
+            member = self._placeholder(klass.__module__, f"{klass.__qualname__}.{attribute}")
+            return member if owner is klass else Inert.__new__(member, __self__=owner)
+        if attribute not in allowlist.METHODS or not type(owner).__module__.startswith(_MODEL_PACKAGES):
             refuse_call(f"getattr({type(owner).__name__}, {attribute})")
         return getattr(owner, attribute)
 
 
-_PLAIN_TYPES = (dict, frozenset, list, set, tuple, allowed.resolve("collections.OrderedDict"))
+_PLAIN_TYPES = (dict, frozenset, list, set, tuple, allowlist.resolve("collections.OrderedDict"))
 _MODEL_PACKAGES = ("sklearn.", "xgboost.", "lightgbm.", "catboost.", "treelr_export.training.")
 
 
 def _rebuild(name: str, arguments: tuple[Any, ...]) -> object:
-    def real(argument: Any) -> Any:
+    """Call one of the allowlist's `REBUILDERS`."""
+
+    def real_class(argument: object) -> object:
         dotted = inert_name(argument)
         if dotted is None:
             return argument
-        if dotted not in allowed.CLASSES or dotted.partition(".")[0] != name.partition(".")[0]:
+        if dotted not in allowlist.CLASSES or dotted.partition(".")[0] != name.partition(".")[0]:
             refuse_call(dotted)
-        return allowed.resolve(dotted)
+        return allowlist.resolve(dotted)
 
     if name.endswith(("__generator_ctor", "__randomstate_ctor")):
         arguments = arguments[:1]  # NumPy 1 adds the function to call, which is the default
-    if name in allowed.REBUILDERS_OF_CLASSES:
-        arguments = tuple(map(real, arguments))
-    made = allowed.resolve(name)(*arguments)
+    if name in allowlist.REBUILDERS_OF_CLASSES:
+        arguments = tuple(map(real_class, arguments))
+    instance = allowlist.resolve(name)(*arguments)
     if name == "pyarrow.lib._restore_array":
-        made.validate(full=True)
-    return made
+        instance.validate(full=True)
+    return instance
 
 
 def _check_dtype(dtype: np.dtype[Any]) -> None:

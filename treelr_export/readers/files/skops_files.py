@@ -1,6 +1,7 @@
-"""Files in the skops format, under the same allow-list as pickles.
+"""Files in the skops format, under the same allowlist as pickles.
 
-Each name outside the list is rewritten to `module:name` in this module, where skops finds a stand-in for it.
+skops does the loading, but it can only import a name or refuse the whole file. To load a user-defined class as a
+placeholder instead, its name in the schema is first rewritten to the attribute `module:name` of this module.
 """
 
 import io
@@ -11,11 +12,11 @@ from typing import Any
 
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import placeholder, refuse_call
-from treelr_export.readers.files import allowlist as allowed
+from treelr_export.readers.files import allowlist
 from treelr_export.readers.files.native import check_lightgbm
 
-# The other kinds of node call the type that they name, so each may name only its own.
-_CALLED = {
+# These loaders call the type that a node names, so each may name only the types that it is meant for.
+_TYPES_BY_LOADER = {
     "BytearrayNode": {"builtins.bytearray"},
     "BytesNode": {"builtins.bytes"},
     "DefaultDictNode": {"collections.defaultdict"},
@@ -23,21 +24,24 @@ _CALLED = {
     "DTypeNode": {"numpy.dtype"},
     "JsonNode": {"builtins.str"},
     "ListNode": {"builtins.list"},
-    "LossNode": {name for name in allowed.REBUILDERS | allowed.CLASSES if "._loss.Cy" in name or "_sgd_fast" in name},
+    "LossNode": {
+        name for name in allowlist.REBUILDERS | allowlist.CLASSES if "._loss.Cy" in name or "_sgd_fast" in name
+    },
     "MaskedArrayNode": {"numpy.ma.MaskedArray", "numpy.ma.core.MaskedArray"},
-    "NdArrayNode": {"numpy.ndarray", *(name for name in allowed.VALUES if name.startswith("numpy."))},
+    "NdArrayNode": {"numpy.ndarray", *(name for name in allowlist.VALUES if name.startswith("numpy."))},
     "PartialNode": {"functools.partial"},
     "RandomGeneratorNode": {"numpy.random._generator.Generator"},
     "RandomStateNode": {"numpy.random.mtrand.RandomState"},
     "SetNode": {"builtins.set", "builtins.frozenset"},
     "SliceNode": {"builtins.slice"},
-    "SparseMatrixNode": {name for name in allowed.CLASSES if name.startswith("scipy.sparse.")},
+    "SparseMatrixNode": {name for name in allowlist.CLASSES if name.startswith("scipy.sparse.")},
     "TreeNode": {"sklearn.tree._tree.Tree"},
     "TupleNode": {"builtins.tuple"},
 }
 
 
 def __getattr__(name: str) -> type:
+    """The placeholder that skops gets when it imports a rewritten name."""
     module, colon, member = name.partition(":")
     if not colon:
         raise AttributeError(name)
@@ -48,15 +52,15 @@ def load_skops(data: bytes, *, trust: bool) -> object:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if "schema.json" not in archive.namelist():
             raise TreeLRError("It is a zip file, but not one that skops wrote. Unpack it and give the model inside.")
-        skops = allowed.require("skops.io")
-        data = data if trust else _defused(archive)
+        skops = allowlist.import_optional("skops.io")
+        data = data if trust else _with_placeholders(archive)
     return skops.loads(data, trusted=skops.get_untrusted_types(data=data))
 
 
-def _defused(archive: zipfile.ZipFile) -> bytes:
+def _with_placeholders(archive: zipfile.ZipFile) -> bytes:
     schema = json.loads(archive.read("schema.json"))
     for node in _nodes(schema):
-        _defuse(node)
+        _restrict(node)
     rewritten = io.BytesIO()
     with zipfile.ZipFile(rewritten, "w") as copy:
         for member in set(archive.namelist()):
@@ -64,31 +68,35 @@ def _defused(archive: zipfile.ZipFile) -> bytes:
     return rewritten.getvalue()
 
 
-def _nodes(value: Any) -> Iterator[dict[str, Any]]:
+def _nodes(value: object) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict) and isinstance(value.get("__loader__"), str):
         yield value
-    for inner in list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _nodes(inner)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for child in value:
+            yield from _nodes(child)
 
 
-def _defuse(node: dict[str, Any]) -> None:
+def _restrict(node: dict[str, Any]) -> None:
+    """Leave an allowed node as it is, point it at a placeholder, or refuse the file."""
     loader, module, name = node["__loader__"], node["__module__"], node["__class__"]
     dotted = f"{module}.{name}"
     if loader == "JsonNode" and node["content"].startswith(r'"tree\n'):
         check_lightgbm(json.loads(node["content"]))
     if loader == "MethodNode":
         method = node["content"]["func"]
-        if dotted in allowed.CLASSES and method in allowed.METHODS and not module.startswith("pandas"):
+        if dotted in allowlist.CLASSES and method in allowlist.METHODS and not module.startswith("pandas"):
             return
         loader, name = "FunctionNode", f"{name}.{method}"
         del node["content"]
     elif loader in ("ObjectNode", "CachedNode"):
-        if dotted in allowed.CLASSES:
+        if dotted in allowlist.CLASSES:
             return
     elif loader in ("FunctionNode", "TypeNode") and "content" not in node:
-        if dotted in allowed.VALUES:
+        if dotted in allowlist.VALUES:
             return
-    elif dotted in _CALLED.get(loader, ()):
+    elif dotted in _TYPES_BY_LOADER.get(loader, ()):
         return
     else:
         refuse_call(dotted)

@@ -1,20 +1,21 @@
-"""A column that steps derive from one input column, as an exact function of that input."""
+"""A preprocessed column, as an exact function of the one input column that it is computed from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treelr_export.model.arrays import Floats, Ints
 
-Rising: TypeAlias = Callable[[Floats], Floats]  # never decreases, and is defined for every number
+Monotone: TypeAlias = Callable[[Floats], Floats]  # never decreases, and is defined for every number
 
 _SIGN = np.uint64(1 << 63)
 
 
 class Hole(NamedTuple):
-    """A closed interval of inputs that all give one value, such as the marker that an imputer replaces."""
+    """A closed interval of inputs that map to one constant, such as an imputer's `missing_values`."""
 
     low: float
     high: float
@@ -30,6 +31,7 @@ class Line(NamedTuple):
     high: float = np.inf
 
     def then(self, after: "Line") -> "Line":
+        """This function followed by `after`."""
         slope, offset, low, high = self
         if slope:
             low, high = np.clip([(after.low - offset) / slope, (after.high - offset) / slope], low, high)
@@ -40,25 +42,26 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Number:
-    """An input column through steps that keep the order of its values, apart from NaN and a few holes."""
+    """An input column after monotone transforms. NaN and the `holes` bypass the transforms, and map to constants."""
 
     column: int
-    steps: tuple[Rising, ...] = ()
+    steps: tuple[Monotone, ...] = ()
     if_nan: float = np.nan
-    holes: tuple[Hole, ...] = ()  # where two overlap, the first holds
-    line: Line | str = Line()  # noqa: RUF009  # the steps as one line, or the name of a step that is not straight
+    holes: tuple[Hole, ...] = ()  # where two overlap, the first applies
+    line: Line | str = Line()  # noqa: RUF009  # the steps combined, or the name of a nonlinear one
 
     @property
     def is_raw(self) -> bool:
         return not self.steps and not self.holes and bool(np.isnan(self.if_nan))
 
     def __call__(self, x: Floats) -> Floats:
-        values = self._rise(x)
+        values = self._apply_steps(x)
         for low, high, value in reversed(self.holes):
             values = np.where((low <= x) & (x <= high), value, values)
         return np.where(np.isnan(x), self.if_nan, values)
 
-    def then(self, step: Rising, line: Line | str) -> "Number":
+    def then(self, step: Monotone, line: Line | str) -> "Number":
+        """This column after one more step. `line` is that step's linear form, or its name if it is nonlinear."""
         if isinstance(self.line, str):
             line = self.line
         elif isinstance(line, Line):
@@ -79,27 +82,27 @@ class Number:
         return replace(changed, holes=(*changed.holes, Hole(first, last, value))) if first <= last else changed
 
     def pull(self, thresholds: Floats) -> Floats:
-        """For each cut, the largest input that the steps take to at most the cut; -inf if there is none.
+        """For each threshold, the largest input whose transformed value does not exceed it; -inf if there is none.
 
         Inverting the arithmetic would round differently, so this bisects the 2**64 floats with the steps themselves.
         """
         if not self.steps:
             return thresholds
-        distinct, back = np.unique(thresholds, return_inverse=True)
+        distinct, inverse = np.unique(thresholds, return_inverse=True)
         low, high = (np.full(len(distinct), rank) for rank in _rank(np.array([-np.inf, np.inf])))
         high += np.uint64(1)
         for _ in range(64):
             middle = low + (high - low) // np.uint64(2)
-            within = self._rise(_unrank(middle)) <= distinct
+            within = self._apply_steps(_unrank(middle)) <= distinct
             low, high = np.where(within, middle, low), np.where(within, high, middle)
-        pulled: Floats = _unrank(low)[back] + 0.0
+        pulled: Floats = _unrank(low)[inverse] + 0.0
         return pulled
 
     @property
     def hole_edges(self) -> Floats:
         return np.array([edge for low, high, _ in self.holes for edge in (np.nextafter(low, -np.inf), high)])
 
-    def _rise(self, x: Floats) -> Floats:
+    def _apply_steps(self, x: Floats) -> Floats:
         for step in self.steps:
             x = apply_step(step, x)
         return x
@@ -107,11 +110,11 @@ class Number:
 
 @dataclass(frozen=True, eq=False)
 class CategoryMap:
-    """A value for each label that `source` can hold exactly. The labels of a text column are its codes."""
+    """A lookup from the categories of `source` to values. The keys of a text column are its category codes."""
 
     source: Number
-    keys: Floats  # (n_labels,), strictly increasing
-    values: Floats  # (n_labels + 2,); then the value for any other label, and the value for a missing one
+    keys: Floats  # (n_categories,), strictly increasing
+    values: Floats  # (n_categories + 2,): one for each key, then for an unseen category, then for a missing value
 
     @property
     def column(self) -> int:
@@ -125,23 +128,23 @@ Derived: TypeAlias = Number | CategoryMap
 
 
 def find_keys(keys: Floats, x: Floats) -> Ints:
-    """Each value's place among the sorted keys; `len(keys)` if it is not there, and one more if it is NaN."""
-    place = np.searchsorted(keys, x)
-    known = keys[np.minimum(place, len(keys) - 1)] == x if len(keys) else False
-    return np.where(known, place, len(keys) + np.isnan(x)).astype(np.int64)
+    """Each value's index among the sorted keys; `len(keys)` if it is not there, and one more if it is NaN."""
+    position = np.searchsorted(keys, x)
+    known = keys[np.minimum(position, len(keys) - 1)] == x if len(keys) else False
+    return np.where(known, position, len(keys) + np.isnan(x)).astype(np.int64)
 
 
-def apply_step(step: Rising, x: Floats) -> Floats:
+def apply_step(step: Monotone, x: Floats) -> Floats:
     """A step's values, with NaN left as it is."""
     with np.errstate(all="ignore"):
         return np.where(np.isnan(x), np.nan, step(x)).astype(np.float64)
 
 
-def _rank(x: Floats) -> "np.typing.NDArray[np.uint64]":
+def _rank(x: Floats) -> NDArray[np.uint64]:
     """Integers in the order of the floats, with neighbours one apart."""
     bits = x.view(np.uint64)
     return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
 
 
-def _unrank(ranks: "np.typing.NDArray[np.uint64]") -> Floats:
+def _unrank(ranks: NDArray[np.uint64]) -> Floats:
     return np.where(ranks >= _SIGN, ranks ^ _SIGN, ~ranks).view(np.float64)

@@ -1,7 +1,8 @@
-"""Rewrite splits on derived columns as splits on the input columns, so that the graph needs no preprocessing.
+"""Rewrite splits on preprocessed columns as splits on the input columns, so that the graph needs no preprocessing.
 
-A split's side is constant between the places where its derived column crosses a cut or jumps. So list those places,
-ask the plain evaluator for the side of each piece, and keep the places where the side changes.
+As the input grows, a split can change side only where the preprocessed value crosses a threshold or is discontinuous.
+So list those inputs as candidate thresholds, evaluate the split on each interval between them, and keep the
+candidates at which the side changes.
 """
 
 from collections.abc import Callable, Container
@@ -15,8 +16,8 @@ from treelr_export.model.evaluate import goes_right, is_missing
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest
 from treelr_export.readers.pipeline.derived import CategoryMap, Derived, Number, find_keys
 
-MAX_CUTS = 50_000_000
-_PIECES_AT_ONCE = 1 << 21
+MAX_THRESHOLDS = 50_000_000
+_INTERVALS_PER_CHUNK = 1 << 21
 
 
 def pull_back(forest: Forest, derived: Callable[[int], Derived], text: Container[int]) -> Forest:
@@ -25,35 +26,39 @@ def pull_back(forest: Forest, derived: Callable[[int], Derived], text: Container
     `derived(j)` is the forest's column j as a function of an input column; `text` holds the inputs that are text.
     """
     features: dict[Feature, int] = {}
-    feature, missing_right = forest.feature.copy(), forest.missing_right.copy()
-    owners, thresholds, n_thresholds = [np.zeros(0, np.int64)], [np.zeros(0)], 0
+    feature = forest.feature.copy()
+    missing_right = forest.missing_right.copy()
+    chunks: list[tuple[Ints, Floats]] = [(np.zeros(0, np.int64), np.zeros(0))]  # (nodes, thresholds)
+    n_thresholds = 0
     one_feature = np.zeros(forest.n_nodes, np.int64)
     for splits in _splits_by_feature(forest):
-        old = forest.features[forest.feature[splits[0]]]
-        column = derived(old.column)
+        old_feature = forest.features[forest.feature[splits[0]]]
+        column = derived(old_feature.column)
         if isinstance(column, Number) and column.is_raw:
-            new, runs = Feature(column.column, old.missing), [_own_cuts(forest, splits)]
+            new_feature = Feature(column.column, old_feature.missing)
+            chunks.append(_thresholds_of(forest, splits))
         else:
-            column, interval, old = _fold_missing(column, old)
-            view = replace(forest, features=(old,), feature=one_feature)
+            column, interval, old_feature = _fold_missing(column, old_feature)
+            new_feature = Feature(column.column, interval)
+            is_text = column.column in text
+            view = replace(forest, features=(old_feature,), feature=one_feature)
             missing_right[splits] = goes_right(view, splits, column(np.full(len(splits), np.nan)))
-            new, whole = Feature(column.column, interval), column.column in text
-            edges = _shared_edges(column, old, _own_cuts(forest, splits)[1], whole)
-            runs = []
-            for some in np.array_split(splits, min(len(splits), 1 + len(splits) * len(edges) // _PIECES_AT_ONCE)):
-                runs.append(_new_cuts(view, some, column, edges, whole))
-                _check_size(n_thresholds := n_thresholds + len(runs[-1][0]))
-        feature[splits] = features.setdefault(new, len(features))
-        owners += [run[0] for run in runs]
-        thresholds += [run[1] for run in runs]
-    owner = np.concatenate(owners)
+            edges = _discontinuities(column, old_feature, _thresholds_of(forest, splits)[1], is_text)
+            n_chunks = min(len(splits), 1 + len(splits) * len(edges) // _INTERVALS_PER_CHUNK)
+            for some_splits in np.array_split(splits, n_chunks):
+                nodes, thresholds = _input_thresholds(view, some_splits, column, edges, is_text)
+                chunks.append((nodes, thresholds))
+                n_thresholds += len(thresholds)
+                _check_size(n_thresholds)
+        feature[splits] = features.setdefault(new_feature, len(features))
+    nodes, thresholds = (np.concatenate(arrays) for arrays in zip(*chunks, strict=True))
     return replace(
         forest,
         features=tuple(features) or (Feature(derived(0).column),),
         feature=feature,
         missing_right=missing_right,
-        threshold_start=offsets(np.bincount(owner, minlength=forest.n_nodes)),
-        thresholds=np.concatenate(thresholds)[np.argsort(owner, kind="stable")] + 0.0,
+        threshold_start=offsets(np.bincount(nodes, minlength=forest.n_nodes)),
+        thresholds=thresholds[np.argsort(nodes, kind="stable")] + 0.0,  # adding 0 turns -0.0 into 0.0
     )
 
 
@@ -63,53 +68,57 @@ def _splits_by_feature(forest: Forest) -> list[Ints]:
     return np.split(splits, np.flatnonzero(np.diff(forest.feature[splits])) + 1) if len(splits) else []
 
 
-def _own_cuts(forest: Forest, splits: Ints) -> tuple[Ints, Floats]:
-    """Each cut of these splits, and beside it the split that holds it."""
+def _thresholds_of(forest: Forest, splits: Ints) -> tuple[Ints, Floats]:
+    """The thresholds of these splits, as parallel arrays: (node, threshold)."""
     counts = forest.threshold_start[splits + 1] - forest.threshold_start[splits]
     return np.repeat(splits, counts), forest.thresholds[ranges(forest.threshold_start[splits], counts)]
 
 
-def _fold_missing(column: Derived, old: Feature) -> tuple[Derived, tuple[float, float], Feature]:
-    """Turn the values that the trees take for missing into a hole, and a first hole that acts as NaN into an interval.
+def _fold_missing(column: Derived, old_feature: Feature) -> tuple[Derived, tuple[float, float], Feature]:
+    """Move the trees' missing-value interval onto the input: (column, the input's interval, the feature to route by).
 
-    Splits on a feature with an interval keep their one cut, which every engine runs faster than a set.
+    The trees' interval becomes a hole in the column. If the first hole acts as NaN does, it becomes the input's
+    interval, so that splits keep a single threshold, which every engine runs faster than a set.
     """
     if isinstance(column, CategoryMap):
-        source, interval, _ = _fold_missing(column.source, Feature(old.column))
+        source, interval, _ = _fold_missing(column.source, Feature(old_feature.column))
         assert isinstance(source, Number)
-        return replace(column, source=source), interval, old
-    if old.missing != NO_INTERVAL:
-        column = column.replacing(*old.missing, np.nan)
+        return replace(column, source=source), interval, old_feature
+    if old_feature.missing != NO_INTERVAL:
+        column = column.replacing(*old_feature.missing, np.nan)
     if column.holes and np.array_equal(column.holes[0].value, column.if_nan, equal_nan=True):
         (low, high, _), *others = column.holes
-        return replace(column, holes=tuple(others)), (float(low), float(high)), Feature(old.column)
-    return column, NO_INTERVAL, Feature(old.column)
+        return replace(column, holes=tuple(others)), (float(low), float(high)), Feature(old_feature.column)
+    return column, NO_INTERVAL, Feature(old_feature.column)
 
 
-def _shared_edges(column: Derived, old: Feature, thresholds: Floats, whole: bool) -> Floats:
-    """Where the column jumps, whatever the split. Neighbouring labels that no cut tells apart count as one."""
+def _discontinuities(column: Derived, old_feature: Feature, thresholds: Floats, is_text: bool) -> Floats:
+    """The inputs at which the column jumps. Adjacent categories that no threshold separates count as one."""
     if isinstance(column, Number):
         return np.concatenate([column.hole_edges, [-np.inf, np.inf]])
-    edges = np.union1d(column.keys - 1 if whole else np.nextafter(column.keys, -np.inf), column.keys)
+    edges = np.union1d(column.keys - 1 if is_text else np.nextafter(column.keys, -np.inf), column.keys)
     values = column.values[find_keys(column.keys, np.append(edges, np.inf))]
-    bins = np.where(is_missing(values, *old.missing), -1, np.searchsorted(np.unique(thresholds), values))
+    bins = np.where(is_missing(values, *old_feature.missing), -1, np.searchsorted(np.unique(thresholds), values))
     edges = edges[bins[:-1] != bins[1:]]
     return np.concatenate([column.source.pull(edges), column.source.hole_edges, [-np.inf, np.inf]])
 
 
-def _new_cuts(view: Forest, splits: Ints, column: Derived, edges: Floats, whole: bool) -> tuple[Ints, Floats]:
-    owner, x = np.repeat(splits, len(edges)), np.tile(edges, len(splits))
+def _input_thresholds(view: Forest, splits: Ints, column: Derived, edges: Floats, is_text: bool) -> tuple[Ints, Floats]:
+    """The thresholds on the input at which these splits change side, as parallel arrays: (node, threshold)."""
+    nodes = np.repeat(splits, len(edges))
+    x = np.tile(edges, len(splits))
     if isinstance(column, Number):
-        holders, thresholds = _own_cuts(view, splits)
-        owner, x = np.concatenate([owner, holders]), np.concatenate([x, column.pull(thresholds)])
-    x = np.floor(x) if whole else x
-    order = np.lexsort((x, owner))
-    owner, x = owner[order], x[order]
-    # A piece runs from one place up to and including the next, so that place stands for it. No cut lies below -inf.
-    right = goes_right(view, owner, column(x)) & (x > -np.inf)
-    keep = _differs_from_next(right) & ~_differs_from_next(owner)
-    uncut = np.setdiff1d(splits, owner[keep])
-    return np.concatenate([owner[keep], uncut]), np.concatenate([x[keep], np.full(len(uncut), np.inf)])
+        split_nodes, thresholds = _thresholds_of(view, splits)
+        nodes = np.concatenate([nodes, split_nodes])
+        x = np.concatenate([x, column.pull(thresholds)])
+    x = np.floor(x) if is_text else x
+    order = np.lexsort((x, nodes))
+    nodes, x = nodes[order], x[order]
+    # An interval includes its upper end, so the split is evaluated there. -inf always goes left.
+    right = goes_right(view, nodes, column(x)) & (x > -np.inf)
+    keep = _differs_from_next(right) & ~_differs_from_next(nodes)
+    constant = np.setdiff1d(splits, nodes[keep])
+    return np.concatenate([nodes[keep], constant]), np.concatenate([x[keep], np.full(len(constant), np.inf)])
 
 
 def _differs_from_next(values: Array) -> Bools:
@@ -117,8 +126,8 @@ def _differs_from_next(values: Array) -> Bools:
 
 
 def _check_size(n_thresholds: int) -> None:
-    if n_thresholds > MAX_CUTS:
+    if n_thresholds > MAX_THRESHOLDS:
         raise TreeLRError(
-            f"The trees split encoded labels into more than {MAX_CUTS:,} runs, which no ONNX file can hold. "
-            "Group rare labels with the encoder's min_frequency, or give the labels as text rather than numbers."
+            f"The trees split encoded categories into more than {MAX_THRESHOLDS:,} runs, which no ONNX file can hold. "
+            "Group rare categories with the encoder's min_frequency, or give them as text rather than numbers."
         )

@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
 from treelr_export._format import counted
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
@@ -24,33 +24,36 @@ from treelr_export.readers.pipeline.symbolic import (
 )
 from treelr_export.readers.pipeline.trace import Misfit, Trace
 
+Encoder: TypeAlias = OneHotEncoder | OrdinalEncoder | TargetEncoder
+
 
 @dataclass(frozen=True, eq=False)
-class Coding:
+class _ColumnEncoding:
     """What an encoder makes of one column."""
 
-    labels: Array
-    output: Any  # a CSR matrix, (n_labels + 1, width): a row for each label, then one for an unknown label
-    strict: bool = False  # Python raises on an unknown label; the graph takes it as missing
+    categories: Array
+    output: sparse.csr_array  # (n_categories + 1, width): a row for each category, then one for an unknown category
+    strict: bool = False  # Python raises on an unknown category; the graph takes it as missing
 
 
-def encode(encoder: Any, table: SymbolicTable, trace: Trace, *, noted: bool = True) -> SymbolicTable:
-    """`noted` is False for an encoder that the user never saw, and so should not find in the summary."""
-    blocks, guards = [], [table.finite(allow_nan=True)]
-    for column, coding in enumerate(_codings(encoder)):
-        block, place = table.locate(column)
+def encode(encoder: Encoder, table: SymbolicTable, trace: Trace, *, noted: bool = True) -> SymbolicTable:
+    """The table after an encoder. Pass `noted=False` to keep an internal encoder out of the export's summary."""
+    blocks = []
+    guards = [table.finite(allow_nan=True)]
+    for column, encoding in enumerate(_column_encodings(encoder)):
+        block, position = table.locate(column)
         states: CategoryStates | LeafStates
         if isinstance(block, Number):
-            states, label = _labels_of(block, coding, trace)
+            states, category_index = _category_states(block, encoding, trace)
         else:
-            states, label = block.states, _find_labels(coding.labels, block.dense(place))
-        unknown = label == len(coding.labels)
+            states, category_index = block.states, _find_categories(encoding.categories, block.dense(position))
+        unknown = category_index == len(encoding.categories)
         if isinstance(states, LeafStates):
-            _check_leaves(encoder, coding, label, states)
-        elif coding.strict:
-            guards.append(_rejects(states, unknown))
-            label = np.where(unknown, label[-1], label)
-        blocks.append(Lookup.of(states, coding.output[label]))
+            _check_leaves(encoder, encoding, category_index, states)
+        elif encoding.strict:
+            guards.append(_unknown_guard(states, unknown))
+            category_index = np.where(unknown, category_index[-1], category_index)
+        blocks.append(Lookup.of(states, encoding.output[category_index]))
     if table.has_leaves and isinstance(encoder, OneHotEncoder) and encoder.handle_unknown == "error":
         trace.stand_in(encoder, lenient(encoder))
     is_sparse = isinstance(encoder, OneHotEncoder) and encoder.sparse_output
@@ -65,105 +68,116 @@ def encode(encoder: Any, table: SymbolicTable, trace: Trace, *, noted: bool = Tr
 def lenient(encoder: OneHotEncoder) -> OneHotEncoder:
     """The same encoder, giving zeros for a leaf that it never saw instead of raising, as the graph does.
 
-    With held-out rows, most generated rows reach some such leaf, and the judge could otherwise score few of them.
+    If the encoder was fitted on held-out rows, most generated rows reach such a leaf, and the reference model could
+    otherwise score few of them.
     """
     return copy.copy(encoder).set_params(handle_unknown="ignore") if encoder.handle_unknown == "error" else encoder
 
 
-def one_hot(columns: Ints, width: int) -> Any:
+def one_hot(columns: Ints, width: int) -> sparse.csr_array:
     """A CSR matrix with a one in each row's column, and none where that is negative."""
     rows = np.flatnonzero(columns >= 0)
     return sparse.csr_array((np.ones(len(rows)), (rows, columns[rows])), shape=(len(columns), width))
 
 
-def leaf_ids(labels: Array) -> Floats:
-    """An encoder's labels as numbers, NaN where they are not. Leaf ids are sometimes held as text."""
-    return np.asarray(pd.to_numeric(labels, errors="coerce"), np.float64)
+def leaf_ids(categories: Array) -> Floats:
+    """An encoder's categories as numbers, NaN where they are not. Leaf ids are sometimes held as text."""
+    return np.asarray(pd.to_numeric(categories, errors="coerce"), np.float64)
 
 
-def _codings(encoder: Any) -> list[Coding]:
-    read: Callable[[Any, int], Any] = _target
-    if isinstance(encoder, OneHotEncoder | OrdinalEncoder):
-        read = _one_hot if isinstance(encoder, OneHotEncoder) else _ordinal
+def _column_encodings(encoder: Encoder) -> list[_ColumnEncoding]:
+    read: Callable[[Encoder, int], Floats | sparse.csr_array] = _target
+    if isinstance(encoder, OneHotEncoder):
+        read = _one_hot
+    elif isinstance(encoder, OrdinalEncoder):
+        read = _ordinal
     strict = getattr(encoder, "handle_unknown", None) == "error"
-    return [Coding(labels, sparse.csr_array(read(encoder, j)), strict) for j, labels in enumerate(encoder.categories_)]
+    return [
+        _ColumnEncoding(categories, sparse.csr_array(read(encoder, j)), strict)
+        for j, categories in enumerate(encoder.categories_)
+    ]
 
 
-def _groups(encoder: Any, column: int, n_labels: int) -> tuple[Ints, int | None]:
-    """Each label's code, where the infrequent ones share the last; and that code, if there are any."""
-    rare = np.zeros(n_labels, np.bool_)
+def _codes(encoder: Encoder, column: int, n_categories: int) -> tuple[Ints, int | None]:
+    """Each category's code, and the code of the infrequent categories if there are any. They all get the last code."""
+    rare = np.zeros(n_categories, np.bool_)
     if encoder._infrequent_enabled and encoder._infrequent_indices[column] is not None:
         rare[encoder._infrequent_indices[column]] = True
     n_frequent = int((~rare).sum())
     return np.where(rare, n_frequent, np.cumsum(~rare) - 1), n_frequent if rare.any() else None
 
 
-def _one_hot(encoder: Any, column: int) -> Any:
-    codes, rare = _groups(encoder, column, len(encoder.categories_[column]))
+def _one_hot(encoder: OneHotEncoder, column: int) -> sparse.csr_array:
+    codes, rare = _codes(encoder, column, len(encoder.categories_[column]))
     width = int(codes.max()) + 1
     to_rare = rare is not None and encoder.handle_unknown in ("infrequent_if_exist", "warn")
     codes = np.append(codes, rare if rare is not None and to_rare else -1)
     if encoder.drop_idx_ is not None and encoder.drop_idx_[column] is not None:
         dropped = codes[encoder.drop_idx_[column]]
-        codes, width = np.where(codes == dropped, -1, codes - (codes > dropped)), width - 1
+        codes = np.where(codes == dropped, -1, codes - (codes > dropped))
+        width -= 1
     return one_hot(codes, width)
 
 
-def _ordinal(encoder: Any, column: int) -> Floats:
-    labels = encoder.categories_[column]
-    has_nan = isinstance(labels[-1], float | np.floating) and bool(np.isnan(labels[-1]))
-    codes, _ = _groups(encoder, column, len(labels) - has_nan)
+def _ordinal(encoder: OrdinalEncoder, column: int) -> Floats:
+    categories = encoder.categories_[column]
+    has_nan = isinstance(categories[-1], float | np.floating) and bool(np.isnan(categories[-1]))
+    missing = [encoder.encoded_missing_value] if has_nan else []
+    codes, _ = _codes(encoder, column, len(categories) - len(missing))
     unknown = encoder.unknown_value if encoder.handle_unknown == "use_encoded_value" else np.nan
-    values: Floats = np.concatenate([codes, [encoder.encoded_missing_value] * has_nan, [unknown]])
+    values: Floats = np.concatenate([codes, missing, [unknown]])
     return values[:, None]
 
 
-def _target(encoder: Any, column: int) -> Floats:
+def _target(encoder: TargetEncoder, column: int) -> Floats:
     means = np.atleast_1d(encoder.target_mean_)
     encodings = encoder.encodings_[column * len(means) : (column + 1) * len(means)]
     return np.vstack([np.column_stack(encodings), means])
 
 
-def _labels_of(column: Number, coding: Coding, trace: Trace) -> tuple[CategoryStates, Ints]:
-    """The column's states, and which of the coding's labels each is."""
-    n_labels = len(coding.labels)
-    # A text column's codes follow the encoded value, so that a split on that value is one cut rather than a large set.
-    by_value = coding.output.shape[1] == 1
-    order = np.argsort(coding.output.toarray()[:-1, 0], kind="stable") if by_value else np.arange(n_labels)
-    keys = np.empty(n_labels)
-    keys[order] = trace.inputs.keys(column, coding.labels[order])
+def _category_states(column: Number, encoding: _ColumnEncoding, trace: Trace) -> tuple[CategoryStates, Ints]:
+    """The column's states, and for each state the index of its category in `encoding`."""
+    n_categories = len(encoding.categories)
+    # Number a text column's categories by encoded value, so that a split on it needs one threshold, not a large set.
+    by_value = encoding.output.shape[1] == 1
+    order = np.argsort(encoding.output.toarray()[:-1, 0], kind="stable") if by_value else np.arange(n_categories)
+    keys = np.empty(n_categories)
+    keys[order] = trace.inputs.keys(column, encoding.categories[order])
     trace.arithmetic |= column.column not in trace.inputs.codes
-    if coding.labels.dtype == object and column.is_raw:
+    if encoding.categories.dtype == object and column.is_raw:
         trace.inputs.objects.add(column.column)
-    named, blank = _sorted_labels(keys)
-    return CategoryStates(column, keys[named]), np.concatenate([named, [n_labels, blank]])
+    by_key, nan_index = _sort_keys(keys)
+    return CategoryStates(column, keys[by_key]), np.concatenate([by_key, [n_categories, nan_index]])
 
 
-def _sorted_labels(keys: Floats) -> tuple[Ints, int]:
-    """The labels other than NaN in the order of their keys, and the label that is NaN (or one past the last)."""
-    order, n_named = np.argsort(keys), int((~np.isnan(keys)).sum())
-    return order[:n_named], int(order[n_named]) if n_named < len(keys) else len(keys)
+def _sort_keys(keys: Floats) -> tuple[Ints, int]:
+    """The indices that sort the keys other than NaN, and the index of the NaN key (`len(keys)` if there is none)."""
+    order = np.argsort(keys)
+    n_present = int((~np.isnan(keys)).sum())
+    nan_index = int(order[n_present]) if n_present < len(keys) else len(keys)
+    return order[:n_present], nan_index
 
 
-def _find_labels(labels: Array, values: Floats) -> Ints:
-    keys = leaf_ids(labels)
-    named, blank = _sorted_labels(keys)
-    found: Ints = np.concatenate([named, [len(keys), blank]])[find_keys(keys[named], values)]
-    return found
+def _find_categories(categories: Array, values: Floats) -> Ints:
+    keys = leaf_ids(categories)
+    by_key, nan_index = _sort_keys(keys)
+    indices: Ints = np.concatenate([by_key, [len(keys), nan_index]])[find_keys(keys[by_key], values)]
+    return indices
 
 
-def _rejects(states: CategoryStates, unknown: Bools) -> Guard:
+def _unknown_guard(states: CategoryStates, unknown: Bools) -> Guard:
     def guard(batch: ReferenceRows) -> Bools:
         return ~unknown[states.of(batch)]
 
     return guard
 
 
-def _check_leaves(encoder: Any, coding: Coding, label: Ints, leaves: LeafStates) -> None:
-    strangers = np.setdiff1d(np.arange(len(coding.labels)), label)
-    stated = not isinstance(encoder.categories, str)  # a stated range of ids may hold more than the leaves
-    if len(strangers) == len(coding.labels) or (len(strangers) and not stated):
+def _check_leaves(encoder: Encoder, encoding: _ColumnEncoding, category_index: Ints, leaves: LeafStates) -> None:
+    not_leaves = np.setdiff1d(np.arange(len(encoding.categories)), category_index)
+    is_explicit = not isinstance(encoder.categories, str)  # an explicit range of ids may hold more than the leaves
+    if len(not_leaves) == len(encoding.categories) or (len(not_leaves) and not is_explicit):
+        leaf = encoding.categories[not_leaves[0]]
         raise Misfit(
-            f"The {name_of(encoder)} was fitted on leaf {coding.labels[strangers[0]]} of tree {leaves.tree}, but that "
+            f"The {name_of(encoder)} was fitted on leaf {leaf} of tree {leaves.tree}, but that "
             "tree has no such leaf. Check that the encoder and the trees come from one training run."
         )

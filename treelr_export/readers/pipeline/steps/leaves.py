@@ -1,10 +1,12 @@
-"""Steps that turn rows into leaves: RandomTreesEmbedding, and the user's own code around an ensemble's `apply`."""
+"""Steps that turn rows into leaves: RandomTreesEmbedding, and user code around an ensemble's `apply`."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomTreesEmbedding
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from treelr_export.errors import TreeLRError
@@ -17,79 +19,88 @@ from treelr_export.readers.pipeline.symbolic import SymbolicTable
 from treelr_export.readers.pipeline.trace import Doubt, Trace
 
 
-def embed(trees: Any, table: SymbolicTable, trace: Trace) -> SymbolicTable:
-    """RandomTreesEmbedding, which holds an encoder of its own."""
+def embed(trees: RandomTreesEmbedding, table: SymbolicTable, trace: Trace) -> SymbolicTable:
+    """RandomTreesEmbedding, which one-hot encodes its leaves with an internal encoder."""
     ids = table.after(trees, trace.leaves(trees, table))
     return replace(encode(trees.one_hot_encoder_, ids, trace, noted=False), run=ids.run)
 
 
-def own_code(step: Any, table: SymbolicTable, trace: Trace, following: Any) -> SymbolicTable:
-    """Read a function or transformer that holds trees as giving their leaves, through its encoder if it has one.
+def user_step(step: object, table: SymbolicTable, trace: Trace, next_step: BaseEstimator | None) -> SymbolicTable:
+    """Read a user's function or transformer as the leaves of the trees it holds, one-hot if it holds an encoder.
 
-    Code that can run is then its own judge. Code that was not loaded needs the user's scores.
+    That is an assumption. If the code can run, it is the reference model and the parity check tests the assumption.
+    If it was loaded as a placeholder, only scores from the user can.
     """
     code = step.func if isinstance(step, FunctionTransformer) else step
-    held = [unwrap(part) for part in parts_held(step)]
-    trees, others = [part for part in held if is_trees(part)], [part for part in held if not is_trees(part)]
-    if len(trees) != 1 or len(others) > 1 or not all(isinstance(other, OneHotEncoder) for other in others):
+    parts = [unwrap(part) for part in parts_held(step)]
+    trees = [part for part in parts if is_trees(part)]
+    encoders = [part for part in parts if not is_trees(part)]
+    if len(trees) != 1 or len(encoders) > 1 or not all(isinstance(part, OneHotEncoder) for part in encoders):
         raise TreeLRError(
             f"The step {name_of(code)} is code of your own, which cannot be turned into a graph unless it only gives "
             "the leaves of one ensemble. Replace it with scikit-learn's steps, or run it before the model."
         )
     ensemble = trace.given.fitted_on(trees[0], table.sparse)
-    encoder = others[0] if others else following
-    chosen = trees_read_by(encoder, ensemble.scorer.forest) if isinstance(encoder, OneHotEncoder) else None
+    encoder = encoders[0] if encoders else next_step
+    tree_indices = trees_read_by(encoder, ensemble.scorer.forest) if isinstance(encoder, OneHotEncoder) else None
     leaves = trace.leaves(trees[0], table)
-    result = table.after(step, leaves if chosen is None else [leaves[tree] for tree in chosen], sparse=False)
-    if others:
+    result = table.after(
+        step, leaves if tree_indices is None else [leaves[tree] for tree in tree_indices], sparse=False
+    )
+    if encoders:
         trace.visit(encoder, result)
         result = replace(encode(encoder, result, trace), run=result.run)
     if inert_name(code) is not None:
         doubt = f"the step {name_of(code)} is code of your own, which may do more than give the leaves"
         trace.doubts.append(Doubt(doubt, code))
 
-        def give_leaves(X: Any) -> Any:
-            ids = ensemble.apply(X)[:, slice(None) if chosen is None else chosen]
+        def apply_trees(X: ArrayLike) -> Array | sparse.spmatrix:
+            ids = ensemble.apply(X)[:, slice(None) if tree_indices is None else tree_indices]
             ids = as_fitted(encoder, ids) if isinstance(encoder, OneHotEncoder) else ids
-            return lenient(encoder).transform(ids) if others else ids
+            return lenient(encoder).transform(ids) if encoders else ids
 
-        trace.stand_in(step, FunctionTransformer(give_leaves))
+        trace.stand_in(step, FunctionTransformer(apply_trees))
     return result
 
 
-def parts_held(step: Any) -> list[Any]:
+def parts_held(step: object) -> list[BaseEstimator]:
     """The fitted library parts in a function's arguments, or in an object's attributes."""
     holder = [step.func, step.kw_args] if isinstance(step, FunctionTransformer) else step
     return [part for part in contents(holder) if is_library_part(part) and is_fitted(part)]
 
 
-def is_fitted(part: Any) -> bool:
-    """Whether a part shows any sign of training. Objects of the user's own often keep an unfitted template too."""
+def is_fitted(part: object) -> bool:
+    """Whether a part shows any sign of training. User-defined objects often keep an unfitted template too."""
     for check in ("__sklearn_is_fitted__", "is_fitted"):
         if callable(method := getattr(part, check, None)):
             return bool(method())
     return not isinstance(part, BaseEstimator) or any(name.endswith("_") for name in vars(part))
 
 
-def trees_read_by(encoder: Any, forest: Forest) -> Ints | None:
-    """The trees whose leaves an encoder of fewer columns holds: the first so many, or those of one class."""
-    labels = getattr(encoder, "categories_", ())
-    if not 0 < len(labels) < forest.n_trees:
+def trees_read_by(encoder: OneHotEncoder, forest: Forest) -> Ints | None:
+    """For an encoder with fewer columns than there are trees, which trees it read: the first n, or one class's."""
+    n_columns = len(getattr(encoder, "categories_", ()))
+    if not 0 < n_columns < forest.n_trees:
         return None
-    stride, uneven = divmod(forest.n_trees, len(labels))
-    choices = [np.arange(len(labels))] + [np.arange(k, forest.n_trees, stride) for k in range(0 if uneven else stride)]
+    stride, remainder = divmod(forest.n_trees, n_columns)
+    choices = [np.arange(n_columns)]
+    if not remainder:
+        choices += [np.arange(first, forest.n_trees, stride) for first in range(stride)]
     return next((trees for trees in choices if holds_leaves(encoder, forest, trees)), None)
 
 
-def holds_leaves(encoder: Any, forest: Forest, trees: Ints) -> bool:
-    """Whether every label of each of the encoder's columns is a leaf of the tree beside it."""
+def holds_leaves(encoder: OneHotEncoder, forest: Forest, trees: Ints) -> bool:
+    """Whether every category of the encoder's column j is a leaf id of `trees[j]`."""
     ids = np.split(forest.leaf_id, forest.leaf_start[1:-1])
     return len(encoder.categories_) == len(trees) and all(
-        np.isin(leaf_ids(labels), ids[tree]).all() for labels, tree in zip(encoder.categories_, trees, strict=True)
+        np.isin(leaf_ids(categories), ids[tree]).all()
+        for categories, tree in zip(encoder.categories_, trees, strict=True)
     )
 
 
-def as_fitted(encoder: Any, ids: Ints) -> Array:
+def as_fitted(encoder: OneHotEncoder, ids: Ints) -> Array:
     """Leaf ids as the encoder saw them, which may be as text."""
-    label = encoder.categories_[0][0]
-    return (ids.astype(np.float64) if "." in label else ids).astype(str) if isinstance(label, str) else ids
+    example = encoder.categories_[0][0]
+    if not isinstance(example, str):
+        return ids
+    return ids.astype(np.float64).astype(str) if "." in example else ids.astype(str)

@@ -1,12 +1,14 @@
-"""Steps that keep the order of each column's values. Each repeats scikit-learn's arithmetic, operation by operation."""
+"""Monotone transforms. Each repeats scikit-learn's arithmetic operation by operation, so that it rounds alike."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from scipy import special, stats
 from sklearn import preprocessing
+from sklearn.base import BaseEstimator
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
@@ -14,102 +16,106 @@ from treelr_export.readers.pipeline.derived import Line, Number, apply_step
 from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.pipeline.symbolic import Block, Lookup, SymbolicTable
 
-Change: TypeAlias = Callable[[Array, int], Array]  # a copy of some values of a column, and which column
+ColumnFunction: TypeAlias = Callable[[Array, int], Array]  # (values, column index); may overwrite the values
 
 
 @dataclass(frozen=True)
-class Order:
-    """A step that never reverses two values of a column."""
+class MonotoneTransform:
+    """A non-decreasing function of each column."""
 
     name: str
-    change: Change
-    line: Callable[[int], Line] | None = None  # for a column, if the step is straight
-    least: float = -np.inf  # anything less becomes NaN
+    apply: ColumnFunction
+    line: Callable[[int], Line] | None = None  # a column's slope and offset, if the transform is linear
+    domain_min: float = -np.inf  # anything less becomes NaN
 
 
-FUNCTIONS = {np.log1p: -1.0, np.log: 0.0, np.log2: 0.0, np.log10: 0.0, np.sqrt: 0.0}  # and the least that each takes
+DOMAIN_MIN_BY_UFUNC: dict[np.ufunc, float] = {np.log1p: -1.0, np.log: 0.0, np.log2: 0.0, np.log10: 0.0, np.sqrt: 0.0}
 
 
-def function_order(function: Any) -> Order:
-    least = FUNCTIONS[function]
-    return Order(f"numpy.{function.__name__}", lambda x, _: function(np.maximum(x, least)), least=least)
+def ufunc_transform(function: np.ufunc) -> MonotoneTransform:
+    domain_min = DOMAIN_MIN_BY_UFUNC[function]
+    return MonotoneTransform(
+        f"numpy.{function.__name__}", lambda x, _: function(np.maximum(x, domain_min)), domain_min=domain_min
+    )
 
 
-def weight_order(weight: float) -> Order:
+def weight_transform(weight: float) -> MonotoneTransform:
     if not weight > 0:
         raise TreeLRError(f"A transformer weight is {weight}, but only positive weights are supported. Drop the step.")
-    return Order("a transformer weight", lambda x, _: x * weight, lambda _: Line(weight))
+    return MonotoneTransform("a transformer weight", lambda x, _: x * weight, lambda _: Line(weight))
 
 
-def scaler_order(step: Any, table: SymbolicTable) -> Order | None:
-    """How a step changes each column, or None if it is not one of these."""
+def scaler_transform(step: BaseEstimator, table: SymbolicTable) -> MonotoneTransform | None:
+    """The transform that a fitted step applies, or None if the step is not a supported monotone one."""
     name = name_of(step)
     match step:
         case preprocessing.StandardScaler():
-            kind = np.float32 if table.float32 and not table.sparse else np.float64
-            center = step.mean_.astype(kind) if step.with_mean else None
-            return _centred(name, center, step.scale_.astype(kind) if step.with_std else None, table)
+            dtype = np.float32 if table.float32 and not table.sparse else np.float64
+            center = step.mean_.astype(dtype) if step.with_mean else None
+            return _center_and_scale(name, center, step.scale_.astype(dtype) if step.with_std else None, table)
         case preprocessing.RobustScaler():
-            return _centred(name, None if table.sparse else step.center_, step.scale_, table)
+            return _center_and_scale(name, None if table.sparse else step.center_, step.scale_, table)
         case preprocessing.MaxAbsScaler():
-            order = _centred(name, None, step.scale_, table)
-            return _clipped(order, -1.0, 1.0) if getattr(step, "clip", False) else order
+            monotone = _center_and_scale(name, None, step.scale_, table)
+            return _clipped(monotone, -1.0, 1.0) if getattr(step, "clip", False) else monotone
         case preprocessing.MinMaxScaler():
-            order = Order(
+            monotone = MonotoneTransform(
                 name,
                 lambda x, j: np.add(np.multiply(x, step.scale_[j], out=x), step.min_[j], out=x),
                 lambda j: Line(float(step.scale_[j]), float(step.min_[j])),
             )
-            return _clipped(order, *step.feature_range) if step.clip else order
+            return _clipped(monotone, *step.feature_range) if step.clip else monotone
         case preprocessing.Binarizer():
-            return Order(name, lambda x, _: x > step.threshold)
+            return MonotoneTransform(name, lambda x, _: x > step.threshold)
         case preprocessing.KBinsDiscretizer():
-            kind = step.dtype or (np.float32 if table.float32 else np.float64)
-            return Order(name, lambda x, j: np.searchsorted(step.bin_edges_[j][1:-1], x.astype(kind), side="right"))
+            dtype = step.dtype or (np.float32 if table.float32 else np.float64)
+            return MonotoneTransform(
+                name, lambda x, j: np.searchsorted(step.bin_edges_[j][1:-1], x.astype(dtype), side="right")
+            )
         case preprocessing.QuantileTransformer() if not table.sparse:
-            return Order(name, lambda x, j: step._transform_col(x, step.quantiles_[:, j], inverse=False))
+            return MonotoneTransform(name, lambda x, j: step._transform_col(x, step.quantiles_[:, j], inverse=False))
         case preprocessing.PowerTransformer():
             return _power(step, table)
     return None
 
 
-def reorder(order: Order, table: SymbolicTable) -> list[Block]:
-    """The table's blocks after the step."""
-    kind = np.float32 if table.float32 else np.float64
+def apply_monotone(monotone: MonotoneTransform, table: SymbolicTable) -> list[Block]:
+    """The table's blocks after the transform."""
+    dtype = np.float32 if table.float32 else np.float64
 
     def step_of(column: int) -> Callable[[Floats], Floats]:
-        return lambda x: order.change(x.astype(kind), column)
+        return lambda x: monotone.apply(x.astype(dtype), column)
 
-    def changed(values: Floats, columns: Ints) -> Floats:
-        result = np.where(values < order.least, np.nan, values)
+    def transform_values(offset: int, values: Floats, columns: Ints) -> Floats:
+        result = np.where(values < monotone.domain_min, np.nan, values)
         edges = np.flatnonzero(np.diff(columns, prepend=-1, append=-1))
         for start, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
-            result[start:stop] = apply_step(step_of(columns[start]), result[start:stop])
+            result[start:stop] = apply_step(step_of(offset + columns[start]), result[start:stop])
         return result
 
     blocks: list[Block] = []
-    for first, block in table.blocks_with_offsets():
+    for offset, block in table.blocks_with_offsets():
         if isinstance(block, Lookup):
-            blocks.append(block.mapped(lambda values, columns, first=first: changed(values, columns + first)))  # type: ignore[misc]
+            blocks.append(block.mapped(partial(transform_values, offset)))
         else:
-            line = order.name if order.line is None else order.line(first)
-            blocks.append(_within_domain(block, order.least).then(step_of(first), line))
+            line = monotone.name if monotone.line is None else monotone.line(offset)
+            blocks.append(_within_domain(block, monotone.domain_min).then(step_of(offset), line))
     return blocks
 
 
-def _within_domain(column: Number, least: float) -> Number:
-    return column if least == -np.inf else column.replacing(-np.inf, np.nextafter(least, -np.inf), np.nan)
+def _within_domain(column: Number, domain_min: float) -> Number:
+    return column if domain_min == -np.inf else column.replacing(-np.inf, np.nextafter(domain_min, -np.inf), np.nan)
 
 
-def _centred(name: str, center: Array | None, scale: Array | None, table: SymbolicTable) -> Order:
-    def change(x: Array, j: int) -> Array:
+def _center_and_scale(name: str, center: Array | None, scale: Array | None, table: SymbolicTable) -> MonotoneTransform:
+    def apply(x: Array, j: int) -> Array:
         if center is not None:
             x -= center[j]
         if scale is not None and table.sparse:
-            # On sparse rows scikit-learn multiplies, which rounds differently. A cell that underflows stays stored.
-            least = np.sign(x) * np.finfo(x.dtype).smallest_subnormal
+            # On sparse rows scikit-learn multiplies, which rounds differently. A value that underflows stays stored.
+            smallest = np.sign(x) * np.finfo(x.dtype).smallest_subnormal
             x *= 1 / scale[j]
-            x = np.where(x == 0, least, x)
+            x = np.where(x == 0, smallest, x)
         elif scale is not None:
             x /= scale[j]
         return x
@@ -118,25 +124,27 @@ def _centred(name: str, center: Array | None, scale: Array | None, table: Symbol
         slope = 1.0 if scale is None else 1 / float(scale[j])
         return Line(slope, 0.0 if center is None else -float(center[j]) * slope)
 
-    return Order(name, change, line)
+    return MonotoneTransform(name, apply, line)
 
 
-def _clipped(order: Order, low: float, high: float) -> Order:
-    line = order.line
+def _clipped(monotone: MonotoneTransform, low: float, high: float) -> MonotoneTransform:
+    line = monotone.line
     assert line is not None
-    return Order(
-        order.name,
-        lambda x, j: np.clip(order.change(x, j), float(low), float(high)),
+    return MonotoneTransform(
+        monotone.name,
+        lambda x, j: np.clip(monotone.apply(x, j), float(low), float(high)),
         lambda j: line(j).then(Line(low=low, high=high)),
     )
 
 
-def _power(step: Any, table: SymbolicTable) -> Order:
-    scaler = scaler_order(step._scaler, replace(table, sparse=False)) if step.standardize else None
+def _power(step: preprocessing.PowerTransformer, table: SymbolicTable) -> MonotoneTransform:
+    scaler = scaler_transform(step._scaler, replace(table, sparse=False)) if step.standardize else None
 
-    def change(x: Array, j: int) -> Array:
+    def apply(x: Array, j: int) -> Array:
         power = step.lambdas_[j]
         x[:] = special.boxcox(np.maximum(x, 0), power) if step.method == "box-cox" else stats.yeojohnson(x, power)
-        return x if scaler is None else scaler.change(x, j)
+        return x if scaler is None else scaler.apply(x, j)
 
-    return Order(name_of(step), change, least=np.nextafter(0, 1) if step.method == "box-cox" else -np.inf)
+    return MonotoneTransform(
+        name_of(step), apply, domain_min=np.nextafter(0, 1) if step.method == "box-cox" else -np.inf
+    )

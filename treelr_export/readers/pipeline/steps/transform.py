@@ -1,11 +1,11 @@
-"""Follow a table through any supported transformer, and through the containers that hold several."""
+"""Apply a fitted transformer to a symbolic table, including the transformers that contain others."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from sklearn import preprocessing
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.ensemble import RandomTreesEmbedding
 from sklearn.feature_selection import SelectorMixin
@@ -19,8 +19,14 @@ from treelr_export.errors import TreeLRError
 from treelr_export.readers.pipeline.introspect import is_library_part, name_of, steps_of, unwrap
 from treelr_export.readers.pipeline.steps.encoders import encode
 from treelr_export.readers.pipeline.steps.imputers import impute, indicate
-from treelr_export.readers.pipeline.steps.leaves import embed, own_code
-from treelr_export.readers.pipeline.steps.scalers import FUNCTIONS, function_order, reorder, scaler_order, weight_order
+from treelr_export.readers.pipeline.steps.leaves import embed, user_step
+from treelr_export.readers.pipeline.steps.scalers import (
+    DOMAIN_MIN_BY_UFUNC,
+    apply_monotone,
+    scaler_transform,
+    ufunc_transform,
+    weight_transform,
+)
 from treelr_export.readers.pipeline.symbolic import SymbolicTable
 from treelr_export.readers.pipeline.trace import Trace, require_fitted, require_width
 
@@ -28,26 +34,28 @@ _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preproce
 _ALWAYS_DENSE = (preprocessing.MinMaxScaler, preprocessing.KBinsDiscretizer, preprocessing.PowerTransformer)
 
 
-def through(steps: Sequence[Any], table: SymbolicTable, trace: Trace) -> SymbolicTable:
-    for step, following in zip(steps, [*steps[1:], None], strict=False):
-        table = transform(step, table, trace, following)
+def through(steps: Sequence[object], table: SymbolicTable, trace: Trace) -> SymbolicTable:
+    """The table after each of the steps in turn."""
+    for step, next_step in zip(steps, [*steps[1:], None], strict=False):
+        table = transform(step, table, trace, next_step)
     return table
 
 
-def transform(step: Any, table: SymbolicTable, trace: Trace, following: Any = None) -> SymbolicTable:
+def transform(step: BaseEstimator, table: SymbolicTable, trace: Trace, next_step: object = None) -> SymbolicTable:
+    """The table after one step. If that is user code, an encoder as `next_step` shows which trees it outputs."""
     step = unwrap(step)
     if isinstance(step, Pipeline):
         return through(steps_of(step), table, trace)
     if table.sparse is None and is_library_part(step) and hasattr(step, "feature_names_in_"):
         table = replace(table, sparse=False)  # it was fitted on a data frame
     if isinstance(step, ColumnTransformer | FeatureUnion):
-        return _side_by_side(step, table, trace)
+        return _concatenated(step, table, trace)
     if isinstance(step, RandomTreesEmbedding):
         return embed(step, table, trace)
     if isinstance(step, FunctionTransformer):
-        return _function(step, table, trace, following)
+        return _function_transformer(step, table, trace, next_step)
     if not is_library_part(step):
-        return own_code(step, table, trace, following)
+        return user_step(step, table, trace, next_step)
     trace.visit(step, table)
     if isinstance(step, _ENCODERS):
         return encode(step, table, trace)
@@ -56,23 +64,26 @@ def transform(step: Any, table: SymbolicTable, trace: Trace, following: Any = No
         guard = table.finite(allow_nan=get_tags(step).input_tags.allow_nan)
         return table.after(step, table.chosen(step.get_support(indices=True)), guard)
     trace.arithmetic = True
-    if isinstance(step, SimpleImputer | MissingIndicator):
-        return (impute if isinstance(step, SimpleImputer) else indicate)(step, table, trace.inputs)
-    return _scaled(step, table, trace)
+    if isinstance(step, SimpleImputer):
+        return impute(step, table, trace.inputs)
+    if isinstance(step, MissingIndicator):
+        return indicate(step, table, trace.inputs)
+    return _monotone_step(step, table, trace)
 
 
-def _scaled(step: Any, table: SymbolicTable, trace: Trace) -> SymbolicTable:
-    order = scaler_order(step, table)
-    if order is None:
+def _monotone_step(step: BaseEstimator, table: SymbolicTable, trace: Trace) -> SymbolicTable:
+    monotone = scaler_transform(step, table)
+    if monotone is None:
         raise TreeLRError(
-            f"The step {name_of(step)} is not supported: only steps that make each column from one input column, in "
-            "order or by label, can be exported exactly. Run it before the model, and export the steps after it."
+            f"The step {name_of(step)} is not supported: only steps that make each column from one input column, "
+            "by a monotone transform or a category encoding, can be exported exactly. Run it before the model, and "
+            "export the steps after it."
         )
     centres = isinstance(step, preprocessing.StandardScaler) and step.with_mean
     sparse = False if centres or isinstance(step, _ALWAYS_DENSE) else table.sparse
     guards = [table.finite(allow_nan=get_tags(step).input_tags.allow_nan)]
-    blocks = reorder(order, table)
-    if order.least > -np.inf:  # Box-Cox raises where it is not defined
+    blocks = apply_monotone(monotone, table)
+    if monotone.domain_min > -np.inf:  # Box-Cox raises where it is not defined
         guards.append(replace(table, blocks=tuple(blocks)).finite(allow_nan=False))
     scaled = table.after(step, blocks, *guards, sparse=sparse)
     if isinstance(step, preprocessing.KBinsDiscretizer) and step.encode != "ordinal":
@@ -81,36 +92,43 @@ def _scaled(step: Any, table: SymbolicTable, trace: Trace) -> SymbolicTable:
     return scaled
 
 
-def _function(step: FunctionTransformer, table: SymbolicTable, trace: Trace, following: Any) -> SymbolicTable:
+def _function_transformer(
+    step: FunctionTransformer, table: SymbolicTable, trace: Trace, next_step: object
+) -> SymbolicTable:
     guards = [table.finite(allow_nan=False)] if step.validate else []
     if step.func is None:
         return table.after(step, table.blocks, *guards)
-    if isinstance(step.func, np.ufunc) and step.func in FUNCTIONS and not step.kw_args:
-        order = function_order(step.func)
+    if isinstance(step.func, np.ufunc) and step.func in DOMAIN_MIN_BY_UFUNC and not step.kw_args:
+        monotone = ufunc_transform(step.func)
         trace.arithmetic = True
-        trace.note(step, order.name)
-        return table.after(step, reorder(order, table), *guards)
+        trace.note(step, monotone.name)
+        return table.after(step, apply_monotone(monotone, table), *guards)
     if isinstance(step.func, np.ufunc):
         raise TreeLRError(
             f"The step numpy.{step.func.__name__} is not supported. Of NumPy's functions, only "
-            f"{', '.join(function.__name__ for function in FUNCTIONS)} are. Run it before the model."
+            f"{', '.join(function.__name__ for function in DOMAIN_MIN_BY_UFUNC)} are. Run it before the model."
         )
-    return own_code(step, replace(table, guards=(*table.guards, *guards)) if guards else table, trace, following)
+    if guards:
+        table = replace(table, guards=(*table.guards, *guards))
+    return user_step(step, table, trace, next_step)
 
 
-def _side_by_side(step: Any, table: SymbolicTable, trace: Trace) -> SymbolicTable:
+def _concatenated(step: ColumnTransformer | FeatureUnion, table: SymbolicTable, trace: Trace) -> SymbolicTable:
     parts = []
-    for name, member, given in _members(step, table):
-        part = given if isinstance(member, str) else transform(member, given, trace)
-        if (weight := (step.transformer_weights or {}).get(name)) is not None:
+    for name, member, member_input in _members(step, table):
+        part = member_input if isinstance(member, str) else transform(member, member_input, trace)
+        weight = (step.transformer_weights or {}).get(name)
+        if weight is not None:
             trace.arithmetic = True
-            part = replace(part, blocks=tuple(reorder(weight_order(weight), part)))
+            part = replace(part, blocks=tuple(apply_monotone(weight_transform(weight), part)))
         parts.append(part)
+    sparse: bool | None
     if isinstance(step, ColumnTransformer):
         sparse = bool(step.sparse_output_)
+    elif any(part.sparse for part in parts):
+        sparse = True
     else:
-        forms = {part.sparse for part in parts}
-        sparse = True if True in forms else None if None in forms else False  # type: ignore[assignment]
+        sparse = None if any(part.sparse is None for part in parts) else False
     return table.after(
         step,
         [block for part in parts for block in part.blocks],
@@ -120,7 +138,9 @@ def _side_by_side(step: Any, table: SymbolicTable, trace: Trace) -> SymbolicTabl
     )
 
 
-def _members(step: Any, table: SymbolicTable) -> Iterator[tuple[str, Any, SymbolicTable]]:
+def _members(
+    step: ColumnTransformer | FeatureUnion, table: SymbolicTable
+) -> Iterator[tuple[str, BaseEstimator | str, SymbolicTable]]:
     """Each transformer that gives any columns, with its name and its input."""
     if isinstance(step, FeatureUnion):
         yield from ((name, member, table) for name, member in step.transformer_list if not _is_dropped(member))
@@ -128,9 +148,12 @@ def _members(step: Any, table: SymbolicTable) -> Iterator[tuple[str, Any, Symbol
     require_fitted(step)
     require_width(step, step.n_features_in_, table)
     for name, member, _ in step.transformers_:
-        if not _is_dropped(member) and len(columns := step._transformer_to_input_indices[name]):
+        if _is_dropped(member):
+            continue
+        columns = step._transformer_to_input_indices[name]
+        if len(columns):
             yield name, member, table.select(list(columns))
 
 
-def _is_dropped(member: Any) -> bool:
+def _is_dropped(member: object) -> bool:
     return isinstance(member, str) and member == "drop"
