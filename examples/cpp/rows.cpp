@@ -48,7 +48,7 @@ std::vector<treelr::Record> read_records(const std::filesystem::path& path, cons
   while (std::getline(file, line)) {
     const auto cells = split(line);
     if (cells.size() != header.size()) {
-      throw std::runtime_error("Row " + std::to_string(records.size() + 1) + " has not one cell for each column");
+      throw std::runtime_error("Row " + std::to_string(records.size() + 1) + " does not have one cell for each column");
     }
     auto& record = records.emplace_back();
     for (const auto& [name, place] : numbers) {

@@ -102,7 +102,7 @@ class Scorer::Model {
   std::vector<float> score(const Batch& batch) const {
     if (batch.numbers.size() != batch.rows * layout.numbers.size() ||
         batch.text.size() != batch.rows * layout.text.size()) {
-      throw std::invalid_argument("The batch does not hold one cell for each row and column of the layout");
+      throw std::invalid_argument("The batch does not hold one value for each row and column of the layout");
     }
     if (batch.rows == 0) return {};
     return float64_ ? run<double>(batch) : run<float>(batch);
@@ -179,7 +179,7 @@ class Scorer::Model {
     const json& rows = golden.at("rows");
     Record record;
     Batch batch;
-    for (const json& row : rows) {  // each holds the cells that differ from the row before
+    for (const json& row : rows) {  // each holds the values that differ from the row before
       for (const auto& [name, cell] : row.at("set").items()) {
         record.numbers.erase(name);
         record.text.erase(name);

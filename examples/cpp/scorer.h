@@ -37,7 +37,7 @@ void append_by_name(const Record& record, const Layout& layout, Batch& batch);
 
 struct Options {
   std::filesystem::path kernel_library;  // from `treelr-export kernel`; empty for stock onnxruntime
-  std::optional<Layout> layout;          // by default, the first model's own
+  std::optional<Layout> layout;          // by default, the first model's columns
   Append append = append_by_name;
   int threads_per_call = 1;
 };

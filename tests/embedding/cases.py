@@ -20,7 +20,7 @@ from treelr_export.kernel.packing import engines_of, forcing
 from treelr_export.model.columns import Rows
 from treelr_export.readers.read import read_model
 
-LABELS = ["plain", "Köln", "東京", "🙂", "🙃", "a🇩🇪b", "two words"]
+SITES = ["plain", "Köln", "東京", "🙂", "🙃", "a🇩🇪b", "two words"]
 N_ROWS = 900
 
 
@@ -38,12 +38,12 @@ class Case:
 
 
 def clicks(seed, n_rows=3000):
-    """Each label of `site` has its own effect, so a mangled one changes the score."""
+    """Each category of `site` has its own effect, so a mangled one changes the score."""
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(rng.normal(size=(n_rows, 4)), columns=["age", "größe", "bid", "price"])
-    site = rng.integers(len(LABELS), size=n_rows)
+    site = rng.integers(len(SITES), size=n_rows)
     signal = X["age"] * X["bid"] + np.sin(2 * X["price"]) + X["größe"] + np.cos(2.0 * site) * 2
-    return X.mask(rng.random(X.shape) < 0.1).assign(site=np.array(LABELS)[site]), signal + rng.logistic(size=n_rows)
+    return X.mask(rng.random(X.shape) < 0.1).assign(site=np.array(SITES)[site]), signal + rng.logistic(size=n_rows)
 
 
 def with_missing_values():

@@ -10,11 +10,11 @@ import onnxruntime
 def score(job, options, large):
     session = onnxruntime.InferenceSession(job["model"], options)
     probe = bytes.fromhex(session.get_modelmeta().custom_metadata_map["treelr.probe"])
-    feed = {name: np.array(cells, job["dtype"] if name == "X" else object) for name, cells in job["feed"].items()}
+    feed = {name: np.array(values, job["dtype"] if name == "X" else object) for name, values in job["feed"].items()}
     rows = np.arange(len(feed["X"]))
 
     def run(which):
-        return session.run(None, {name: cells[which] for name, cells in feed.items()})[0]
+        return session.run(None, {name: values[which] for name, values in feed.items()})[0]
 
     return {
         "kernel": onnxruntime.InferenceSession(probe, options).run(None, {})[0].item() == 1,

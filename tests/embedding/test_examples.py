@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from treelr_export.cli.main import run as treelr_export
 
-from tests.embedding.cases import LABELS, check_driver, clicks, make_case, with_ids, with_missing_values
+from tests.embedding.cases import SITES, check_driver, clicks, make_case, with_ids, with_missing_values
 from tests.embedding.toolchain import events, run
 from treelr_export import Predictor, kernel_library
 from treelr_export.data.atomic import write_bytes
@@ -33,7 +33,7 @@ def serving(programs, model, table, scores):
 
 def test_scores_agree_with_python(programs, kernel, cases, tmp_path):
     for name in ("categories", "ids"):
-        assert set(LABELS) <= set(cases[name].rows.text[:, 0])
+        assert set(SITES) <= set(cases[name].rows.text[:, 0])
     assert np.isnan(cases["missing"].rows.numbers).any()
     check_driver(programs.driver, kernel, list(cases.values()), tmp_path)
 

@@ -1,5 +1,6 @@
 """Spark, for real: a driver and two executor processes on the loopback interface."""
 
+import doctest
 import os
 import sys
 import time
@@ -77,8 +78,8 @@ def test_each_worker_loads_a_model_once(spark):
         yield pa.record_batch({"process": [os.getpid()], "n_loads": [_predictor.cache_info().misses]})
 
     def count():
-        found = spark.range(2, numPartitions=2).mapInArrow(loads, "process long, n_loads long", barrier=True)
-        return dict(found.collect())
+        answers = spark.range(2, numPartitions=2).mapInArrow(loads, "process long, n_loads long", barrier=True)
+        return dict(answers.collect())
 
     rows = spark.range(800, numPartitions=8).selectExpr("id / 400 as price", "'Oslo' as city")
     before = count()
@@ -93,6 +94,13 @@ def test_wrong_columns_are_refused_before_a_job_starts(spark):
         score(spark.sql("select 1 as price"), data)
     with pytest.raises(TreeLRError, match="Column 'cost' is of type date"):
         score(spark.sql("select 'a' as town, current_date() as cost"), data, columns=["cost", "town"])
+
+
+def test_the_docstring_example_runs(spark):
+    text = score.__doc__.replace("# doctest: +SKIP", "")  # the quick run has no Spark
+    example = doctest.DocTestParser().get_doctest(text, {"spark": spark}, "score", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted) == (0, text.count(">>>"))
 
 
 def test_the_example_scores_a_parquet_table(spark, tmp_path):

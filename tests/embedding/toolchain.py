@@ -62,8 +62,8 @@ def headers():
         downloads = folder.parent / "downloads"
         gateway, records = rattler.Gateway(cache_dir=downloads), []
         for spec in HEADERS:
-            found = await gateway.query(["conda-forge"], ["linux-64"], [spec], recursive=False)
-            records.append(max((record for some in found for record in some), key=lambda record: record.version))
+            matches = await gateway.query(["conda-forge"], ["linux-64"], [spec], recursive=False)
+            records.append(max((record for some in matches for record in some), key=lambda record: record.version))
         await rattler.install(records, folder, cache_dir=downloads, show_progress=False)
 
     return cached("headers-1", lambda folder: asyncio.run(fetch(folder)))

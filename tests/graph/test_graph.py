@@ -6,9 +6,8 @@ import pytest
 
 from tests.forests import random_rows, random_scorer
 from treelr_export.graph.build import build_model
-from treelr_export.graph.cost_model import TensorPlan, plan_tensor_form
 from treelr_export.graph.metadata import Signature
-from treelr_export.graph.tensor_form import TensorForm
+from treelr_export.graph.tensor_form import TensorForm, TensorPlan, plan_tensor_form
 from treelr_export.model import evaluate
 from treelr_export.model import link as links
 from treelr_export.model.columns import Column, decode, encode

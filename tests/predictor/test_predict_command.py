@@ -9,7 +9,8 @@ from sklearn.tree import DecisionTreeRegressor
 from treelr_export.cli.main import run
 
 from tests.predictor import exported
-from treelr_export import to_onnx
+from treelr_export import TreeLRError, to_onnx
+from treelr_export.batch import score_file
 from treelr_export.data import delimited
 from treelr_export.data.scores import read_scores
 from treelr_export.data.tables import read_table
@@ -42,7 +43,7 @@ def test_scores_agree_with_the_library(make, ending, predict, monkeypatch):
 
 
 @pytest.mark.parametrize("cell", ["OSLO", "Oslo.", "\uff2fslo"])
-def test_a_known_label_in_another_spelling_is_not_silently_unseen(cell, predict, tmp_path):
+def test_a_known_category_in_another_spelling_is_not_silently_unseen(cell, predict, tmp_path):
     (tmp_path / "rows.csv").write_text(f"price,city\n0.5,Oslo\n0.5,{cell}\n", "utf-8")
     error = predict(exported.with_text, "rows.csv", "-o", "scores.csv", status=2).err
     assert f"holds {cell!r} in row 2" in error and "it knows 'Oslo'" in error
@@ -72,6 +73,22 @@ def test_a_model_without_names_reads_by_position_around_kept_columns(predict, tm
     assert "reads 2 columns, but the table has 3" in predict(model, "rows.csv", "-o", "scores.csv", status=2).err
 
 
+def test_margins_come_before_the_leaves(predict, tmp_path):
+    model, frame = exported.numeric()
+    frame.to_parquet("rows.parquet")
+    predict(exported.onnx_bytes(exported.numeric, leaves=True, margin=True), "rows.parquet", "-o", "scores.parquet")
+    scores, leaves = pd.read_parquet("scores.parquet"), [f"leaf_{tree}" for tree in range(6)]
+    assert list(scores) == ["probability_0", "probability_1", "label", "margin", *leaves]
+    np.testing.assert_allclose(scores["margin"], model.predict(frame, raw_score=True), atol=1e-6)
+    np.testing.assert_array_equal(scores[leaves], model.predict(frame, pred_leaf=True))
+
+
+def test_an_error_in_python_names_the_argument(tmp_path):
+    (tmp_path / "rows.csv").write_text("price,city\n1,Oslo\n,\n2,Oslo\n")
+    with pytest.raises(TreeLRError, match="In Python, --keep is keep="):
+        score_file(exported.onnx_bytes(exported.with_text), tmp_path / "rows.csv", tmp_path / "scores.csv")
+
+
 def test_a_header_alone_gives_a_header_alone(predict, tmp_path):
     (tmp_path / "rows.csv").write_text("price,city\n")
     assert "Scored 0 rows" in predict(exported.with_text, "rows.csv", "-o", "scores.csv").out
@@ -98,7 +115,7 @@ def test_bad_input_gets_a_message_and_loses_nothing(text, output, message, predi
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "old.csv", "rows.csv"]
 
 
-def test_a_marker_is_a_label_only_where_the_model_knows_it(predict, tmp_path):
+def test_a_marker_is_a_category_only_where_the_model_knows_it(predict, tmp_path):
     (tmp_path / "rows.csv").write_text("price,city\n0,NA\n0,?\nNA, Oslo \n")
     predict(exported.with_text, "rows.csv", "-o", "scores.csv")
     same = pd.DataFrame({"price": [0, 0, np.nan], "city": pd.Categorical(["NA", None, "Oslo"])})

@@ -16,6 +16,7 @@ from xgboost import XGBClassifier
 
 from tests.forests import random_rows, random_scorer
 from tests.graph.test_graph import with_text_and_terms
+from tests.predictor import exported
 from tests.strategies import fitted, numbers, target
 from treelr_export import Predictor, TreeLRError, kernel_library, to_onnx
 from treelr_export.graph.build import build_model
@@ -48,10 +49,10 @@ def test_text_scores_alike_however_a_table_stores_it(n_rows, plain):
     scorer, matrix = with_text_and_terms(LOGISTIC)
     rows, (numeric, text) = decode(scorer.columns, matrix[:n_rows]), positions(scorer.columns)
     names = [column.name for column in scorer.columns]
-    labels = pd.DataFrame(rows.text, columns=[names[i] for i in text], dtype="string")
-    frame = pd.DataFrame(rows.numbers, columns=[names[i] for i in numeric]).join(labels.mask(labels == ""))
+    strings = pd.DataFrame(rows.text, columns=[names[i] for i in text], dtype="string")
+    frame = pd.DataFrame(rows.numbers, columns=[names[i] for i in numeric]).join(strings.mask(strings == ""))
     many = pd.CategoricalDtype([*map(str, range(3000)), *set(rows.text.ravel()) - {"", "0"}])
-    kinds = [frame.astype(dict.fromkeys(labels, kind)) for kind in ("string", object, "category", many)]
+    kinds = [frame.astype(dict.fromkeys(strings, kind)) for kind in ("string", object, "category", many)]
     predictor = Predictor(graph(scorer, plain=plain))
     chunked = pa.concat_tables([pa.table(frame[:700]), pa.table(frame[700:])])
     for table in (*kinds, chunked, pa.table(kinds[2]), pl.from_pandas(frame)):
@@ -59,7 +60,7 @@ def test_text_scores_alike_however_a_table_stores_it(n_rows, plain):
 
 
 @pytest.mark.parametrize("library", ["XGB", "LGBM"])
-def test_an_absent_sparse_cell_is_what_the_library_takes_it_for(library):
+def test_an_absent_sparse_entry_is_what_the_library_takes_it_for(library):
     X = numbers(0, 400, 4, zeros=0.3)
     model, rows = fitted(library, X, 2), sparse.csr_matrix(X)
     np.testing.assert_allclose(Predictor(to_onnx(model)).predict_proba(rows), model.predict_proba(rows), atol=1e-6)
@@ -78,6 +79,21 @@ def test_a_file_with_tables_of_another_version_runs_on_its_standard_body():
     proto.graph.node[0].op_type = proto.functions[0].name = "ScoreFloat64V2"
     assert Predictor(proto).engine == "onnxruntime"
     np.testing.assert_array_equal(Predictor(proto).predict(rows), evaluate.scores(scorer, rows)[:, 0])
+
+
+def test_classes_and_feature_names_are_those_of_the_source_model():
+    (model, frame), predictor = exported.with_text(), Predictor(exported.onnx_bytes(exported.with_text))
+    assert predictor.classes_.tolist() == model.classes_.tolist()
+    assert predictor.feature_names_in_.tolist() == list(frame)
+    unnamed_regressor = Predictor(graph(random_scorer(0), named=False))
+    assert not hasattr(unnamed_regressor, "classes_") and not hasattr(unnamed_regressor, "feature_names_in_")
+
+
+def test_inspect_names_the_reference_of_the_parity_check(tmp_path, capsys):
+    (tmp_path / "m.onnx").write_bytes(exported.onnx_bytes(exported.numeric))
+    assert run(["inspect", str(tmp_path / "m.onnx")]) == 0
+    report = capsys.readouterr().out
+    assert "checked at export against" in report and "unrecorded" not in report
 
 
 def test_other_files_are_refused_by_name(tmp_path):

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import EncodeError
-from onnx import FunctionProto, GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.body import Core, standard_scores
-from treelr_export.graph.cost_model import TensorPlan, plan_tensor_form
 from treelr_export.graph.front import Front
 from treelr_export.graph.links import KERNEL_LINKS, any_link, n_outputs_of
 from treelr_export.graph.metadata import Signature
 from treelr_export.graph.nodes import IR_VERSION, OPSETS, Graph, value_info
+from treelr_export.graph.outputs import OutputSpec, specs_to_build
+from treelr_export.graph.tensor_form import TensorPlan, plan_tensor_form
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.packing import pack
 from treelr_export.model.arrays import Dtype
@@ -36,39 +37,129 @@ def build_model(
     plain: bool = False,
     wide: bool = False,
 ) -> ModelProto:
-    """The same arguments always give the same bytes. `wide` sums the trees at twice the precision, more slowly."""
-    _check_size(_least_bytes(scorer, dtype, plain))
-    leaves, margin = "leaves" in extra_outputs, "margin" in extra_outputs
-    g = Graph()
-    front = Front(g, scorer, dtype)
-    x, n_columns, forest = front.tree_input()
-    n_sums = scorer.n_margins * (1 + wide)
-    core = Core(split_values(forest) if wide else forest, np.zeros(n_sums), IDENTITY, n_columns, False, dtype)
-    plan = None if plain else plan_tensor_form(core.forest, n_columns, n_sums, dtype)
-    names, text = tuple(c.name for c in scorer.columns), tuple(c.name for c in scorer.columns if c.is_text)
-    signature = Signature(names, text, dtype, scorer.classes, named, (), source, plan.from_rows if plan else None)
+    """The ONNX model of a scorer. The same arguments always give the same bytes.
 
-    operator = _Operator(g, plan, plain)
-    scores, best, margins = _scores(g, x, core, scorer, front, operator, margin)
-    outputs = [_output(g, scores, signature.scores, np.float32, n_outputs_of(scorer.link, scorer.n_margins))]
-    if best:
-        is_index = signature.labels.dtype == np.int64 and scorer.classes == tuple(range(len(signature.labels)))
-        outputs.append(
-            _output(g, best if is_index else g.Gather(signature.labels, best), "label", signature.labels.dtype)
-        )
-    if leaves:
-        outputs.append(_output(g, _leaf_ids(g, x, core), "leaves", np.int64, forest.n_trees))
-    if margins:
-        outputs.append(_output(g, margins, "margin", np.float32, scorer.n_margins))
-    inputs = [value_info("X", dtype, ["N", len(signature.numeric)])]
-    if text:
-        inputs.append(value_info("X_text", object, ["N", len(text)]))
-
-    model = _model(g.to_proto(inputs, outputs), operator.functions)
-    probe = {} if plain else {"treelr.probe": _probe(dtype).SerializeToString().hex()}
-    helper.set_model_props(model, signature.metadata() | probe)
+    `dtype` is the type of the input X. `source` and `named` are stored in the metadata, as `Signature` describes.
+    `extra_outputs` names any of `outputs.EXTRA_OUTPUTS`. A `plain` file has standard operators only. `wide` sums the
+    trees at twice the precision, more slowly.
+    """
+    _check_size(_min_size_bytes(scorer, dtype, plain))
+    specs = specs_to_build(is_classifier=scorer.classes is not None, extra_outputs=extra_outputs)
+    graph = ScoringGraph(scorer, dtype, specs, source=source, named=named, plain=plain, wide=wide)
+    model = graph.to_model()
+    metadata = graph.signature.metadata()
+    if not plain:
+        metadata["treelr.probe"] = _probe(dtype).SerializeToString().hex()
+    helper.set_model_props(model, metadata)
     _check_size(_byte_size(model))
     return model
+
+
+class ScoringGraph:
+    """The nodes from the inputs to the scores. Each `OutputSpec` builds its output from this."""
+
+    g: Graph
+    scorer: Scorer
+    signature: Signature
+    n_scores: int
+    scores: str  # float32, (n_rows, n_scores)
+    best_class: str  # int64, (n_rows,): the index of the highest score. Only for a classifier
+    margins: str  # float32, (n_rows, n_margins). Only if an output needs margins
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        dtype: Dtype,
+        specs: Sequence[OutputSpec],
+        *,
+        source: Mapping[str, Any],
+        named: bool,
+        plain: bool,
+        wide: bool,
+    ) -> None:
+        self.g, self.scorer, self._specs = Graph(), scorer, specs
+        self.n_scores = n_outputs_of(scorer.link, scorer.n_margins)
+        self._front = Front(self.g, scorer, dtype)
+        self.tree_input, n_columns, forest = self._front.tree_input()
+        n_sums = scorer.n_margins
+        if wide:
+            forest, n_sums = split_values(forest), 2 * n_sums
+        self.core = Core(forest, np.zeros(n_sums), IDENTITY, n_columns, offsets=False, dtype=dtype)
+        plan = None if plain else plan_tensor_form(forest, n_columns, n_sums, dtype)
+        self._operator = _Operator(self.g, plan, plain)
+        self.signature = Signature(
+            names=tuple(column.name for column in scorer.columns),
+            text=tuple(column.name for column in scorer.columns if column.is_text),
+            dtype=dtype,
+            classes=scorer.classes,
+            named=named,
+            source=source,
+            tensor_from=plan.from_rows if plan else None,
+        )
+        needs_margins = any(spec.needs_margins for spec in specs)
+        if scorer.link in KERNEL_LINKS and not needs_margins and not wide:
+            self._link_in_operator()
+        else:
+            margins = self._link_after_operator(wide)
+            if needs_margins:
+                self.margins = self.g.cast(margins, np.float32)
+
+    def _link_in_operator(self) -> None:
+        """The operator does everything, and the sum of the terms reaches it as extra columns."""
+        g, scorer, x, core = self.g, self.scorer, self.tree_input, self.core
+        if scorer.terms:
+            terms = self._front.term_sum()
+            x = g.join([x, terms if core.dtype == "float64" else g.cast(terms, core.dtype)])
+            core = replace(core, n_columns=core.n_columns + scorer.n_margins, offsets=True)
+        else:
+            core = replace(core, bias=scorer.bias)
+        results = self._operator(x, replace(core, link=scorer.link), labels=scorer.classes is not None)
+        self.scores = results[0]
+        if scorer.classes is not None:
+            self.best_class = results[1]
+
+    def _link_after_operator(self, wide: bool) -> str:
+        """The operator gives the trees' sums, and the rest follows in float64. Returns the float64 margins."""
+        g, scorer = self.g, self.scorer
+        sums = g.cast(self._operator(self.tree_input, self.core, labels=False)[0], np.float64)
+        if wide:
+            sums = g.MatMul(sums, np.repeat(np.eye(scorer.n_margins), 2, axis=0))
+        margins = g.Add(sums, self._front.term_sum() if scorer.terms else scorer.bias.astype(np.float64))
+        self.scores = g.cast(any_link(g, margins, scorer.n_margins, scorer.link), np.float32)
+        if scorer.classes is not None:
+            self.best_class = _argmax(g, self.scores)
+        return margins
+
+    def labels(self) -> str:
+        """(n_rows,): each row's class."""
+        labels = self.signature.labels
+        is_index = labels.dtype == np.int64 and self.scorer.classes == tuple(range(len(labels)))
+        return self.best_class if is_index else self.g.Gather(labels, self.best_class)
+
+    def leaf_ids(self) -> str:
+        """int64, (n_rows, n_trees), from a copy of the forest in which tree k adds its leaf's id to margin k."""
+        forest = self.core.forest
+        if forest.leaf_id.max() >= 2**24:
+            raise TreeLRError(
+                "--leaves gives leaf ids up to 16,777,215, and a tree has a higher one. Export without it."
+            )
+        numbered = forest.with_values(forest.leaf_id[:, None].astype(np.float64), np.arange(forest.n_trees))
+        core = replace(self.core, forest=numbered, bias=np.zeros(forest.n_trees))
+        return self.g.cast(standard_scores(self.g, self.tree_input, core, None), np.int64)
+
+    def to_model(self) -> ModelProto:
+        """Add the outputs, and return the model without its metadata."""
+        signature = self.signature
+        inputs = [value_info("X", signature.dtype, ["N", len(signature.numeric)])]
+        if signature.text:
+            inputs.append(value_info("X_text", object, ["N", len(signature.text)]))
+        values = [spec.build(self) for spec in self._specs]  # all before any is renamed, as one may read another
+        outputs = []
+        for spec, value in zip(self._specs, values, strict=True):
+            self.g.rename(value, spec.name)
+            width = spec.width(self)
+            outputs.append(value_info(spec.name, spec.dtype(signature), ["N"] if width is None else ["N", width]))
+        return _model(self.g.to_proto(inputs, outputs), self._operator.functions)
 
 
 class _Operator:
@@ -83,11 +174,12 @@ class _Operator:
         features = x if self.plain else "features"
         outputs = [standard_scores(body, features, core, self.plan)]
         if labels:
-            outputs.append(_best(body, outputs[0]))
+            outputs.append(_argmax(body, outputs[0]))
         return outputs if self.plain else self.call(x, core, body, outputs)
 
     def call(self, x: str, core: Core, body: Graph, outputs: Sequence[str]) -> list[str]:
-        name, link = fmt.operator_name(core.dtype, labels=len(outputs) == 2), KERNEL_LINKS[core.link]
+        name = fmt.operator_name(core.dtype, labels=len(outputs) == 2)
+        link = KERNEL_LINKS[core.link]
         tables = pack(
             core.forest, core.bias, n_columns=core.n_columns, dtype=core.dtype, link=link, offsets=core.offsets
         )
@@ -96,47 +188,8 @@ class _Operator:
         return self.g.add(name, [x, tables], {}, n_outputs=len(outputs), domain=fmt.DOMAIN)
 
 
-def _scores(
-    g: Graph, x: str, core: Core, scorer: Scorer, front: Front, operator: _Operator, margin: bool
-) -> tuple[str, str | None, str | None]:
-    """The scores, the index of each row's best class, and the margins if asked for.
-
-    Where the kernel has the link, the operator does everything, and the terms come in as extra columns.
-    Otherwise it gives the trees' sums, and the rest follows in float64.
-    """
-    classify, wide = scorer.classes is not None, len(core.bias) > scorer.n_margins
-    if scorer.link in KERNEL_LINKS and not margin and not wide:
-        if scorer.terms:
-            x = g.join([x, front.term_sum() if core.dtype == "float64" else g.cast(front.term_sum(), core.dtype)])
-            core = replace(core, n_columns=core.n_columns + scorer.n_margins, offsets=True)
-        else:
-            core = replace(core, bias=scorer.bias)
-        outputs = operator(x, replace(core, link=scorer.link), labels=classify)
-        return outputs[0], outputs[1] if classify else None, None
-    sums = g.cast(operator(x, core, labels=False)[0], np.float64)
-    if wide:
-        sums = g.MatMul(sums, np.repeat(np.eye(scorer.n_margins), 2, axis=0))
-    margins = g.Add(sums, front.term_sum() if scorer.terms else scorer.bias.astype(np.float64))
-    scores = g.cast(any_link(g, margins, scorer.n_margins, scorer.link), np.float32)
-    return scores, _best(g, scores) if classify else None, g.cast(margins, np.float32) if margin else None
-
-
-def _best(g: Graph, scores: str) -> str:
+def _argmax(g: Graph, scores: str) -> str:
     return g.ArgMax(scores, axis=1, keepdims=0)
-
-
-def _leaf_ids(g: Graph, x: str, core: Core) -> str:
-    """Each tree adds its leaf's id to a margin of its own."""
-    forest = core.forest
-    if forest.leaf_id.max() >= 2**24:
-        raise TreeLRError("--leaves gives leaf ids up to 16,777,215, and a tree has a higher one. Export without it.")
-    numbered = forest.with_values(forest.leaf_id[:, None].astype(np.float64), np.arange(forest.n_trees))
-    return g.cast(standard_scores(g, x, replace(core, forest=numbered, bias=np.zeros(forest.n_trees)), None), np.int64)
-
-
-def _output(g: Graph, value: str, name: str, dtype: Any, *width: int) -> ValueInfoProto:
-    g.rename(value, name)
-    return value_info(name, dtype, ["N", *width])
 
 
 def _model(graph: GraphProto, functions: Sequence[FunctionProto]) -> ModelProto:
@@ -157,11 +210,11 @@ def _probe(dtype: Dtype) -> ModelProto:
     return _model(g.to_proto([], [value_info("kernel", np.float32, [1, 1])]), operator.functions)
 
 
-def _least_bytes(scorer: Scorer, dtype: Dtype, plain: bool) -> int:
-    """A lower bound on the file's size that takes no time to find."""
-    forest, item = scorer.forest, np.dtype(dtype).itemsize
+def _min_size_bytes(scorer: Scorer, dtype: Dtype, plain: bool) -> int:
+    """A lower bound on the file's size that is quick to compute, so that a model far too large is refused early."""
+    forest, itemsize = scorer.forest, np.dtype(dtype).itemsize
     n_weights = max(forest.n_leaves, int(np.count_nonzero(forest.values)))
-    standard = forest.n_nodes * (21 + item) + n_weights * (6 + item)
+    standard = forest.n_nodes * (21 + itemsize) + n_weights * (6 + itemsize)
     return standard if plain else standard + forest.n_nodes * 20 + forest.values.size * 8
 
 

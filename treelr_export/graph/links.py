@@ -48,8 +48,8 @@ def _step(g: Graph, x: str, width: int, step: Step) -> str:
         case "softmax":
             return g.Softmax(x, axis=1)
         case "normalize":
-            shares = g.Add(x, g.cast(g.Equal(g.ReduceSum(x, ints(1)), _ZERO), np.float64))
-            return g.Div(shares, g.ReduceSum(shares, ints(1)))
+            weights = g.Add(x, g.cast(g.Equal(g.ReduceSum(x, ints(1)), _ZERO), np.float64))
+            return g.Div(weights, g.ReduceSum(weights, ints(1)))
         case "standardize":
             mean, variance = g.split(x, [1, 1])
             return g.Div(mean, g.Sqrt(variance))
@@ -78,7 +78,8 @@ def _probit(g: Graph, x: str) -> str:
     fitted = np.polynomial.Chebyshev.interpolate(exact, 10, (0.1, 1)).convert(kind=np.polynomial.Polynomial)
     highest, *others = fitted.coef.round(8)[::-1]  # rounded, so that every machine writes the same bytes
     z = g.Mul(g.Abs(x), np.float64(math.sqrt(0.5)))
-    t, series = g.Div(np.float64(2), g.Add(z, np.float64(2))), highest
+    t = g.Div(np.float64(2), g.Add(z, np.float64(2)))
+    series = highest
     for coefficient in others:
         series = g.Add(g.Mul(t, series), coefficient)
     tail = g.Mul(g.Mul(t, np.float64(0.5)), g.Exp(g.Sub(series, g.Mul(z, z))))
@@ -86,11 +87,15 @@ def _probit(g: Graph, x: str) -> str:
 
 
 def _interpolate(g: Graph, x: str, step: Interpolate) -> str:
-    xs, ys = ([np.asarray(own, np.float64) for own in points] for points in (step.xs, step.ys))
-    x = g.clip(x, np.array([own[0] for own in xs]), np.array([own[-1] for own in xs]))
-    first = offsets(np.array([len(own) for own in xs]))
-    searches = [(own[1:], np.append(start + np.arange(len(own)), start)) for own, start in zip(xs, first, strict=False)]
+    """A piecewise-linear function of each column, clipped at its first and last knots."""
+    xs = [np.asarray(knots, np.float64) for knots in step.xs]
+    ys = [np.asarray(values, np.float64) for values in step.ys]
+    x = g.clip(x, np.array([knots[0] for knots in xs]), np.array([knots[-1] for knots in xs]))
+    starts = offsets(np.array([len(knots) for knots in xs]))[:-1]
+    searches = [
+        (knots[1:], np.append(start + np.arange(len(knots)), start)) for knots, start in zip(xs, starts, strict=True)
+    ]
     segment = search(g, x, searches, "float64")
-    slopes = [np.append(np.diff(own_y) / np.diff(own_x), 0) for own_x, own_y in zip(xs, ys, strict=True)]
+    slopes = [np.append(np.diff(values) / np.diff(knots), 0) for knots, values in zip(xs, ys, strict=True)]
     from_x, from_y, slope = (g.Gather(np.concatenate(parts), segment) for parts in (xs, ys, slopes))
     return g.Add(from_y, g.Mul(slope, g.Sub(x, from_x)))

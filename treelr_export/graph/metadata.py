@@ -1,9 +1,9 @@
-"""What an exported file takes and gives, from its metadata."""
+"""Load an exported file, and read its signature, categories and golden rows."""
 
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from treelr_export._format import listing
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.protos import ModelProto, TensorProto
+from treelr_export.graph.protos import ModelProto, TensorProto, ValueInfoProto
 from treelr_export.model.arrays import Array, Dtype
 from treelr_export.model.columns import Column, Rows
 from treelr_export.model.scorer import ClassLabel
@@ -21,7 +22,7 @@ from treelr_export.model.scorer import ClassLabel
 FORMAT_VERSION = 1
 GOLDEN_KEY, GOLDEN_VERSION = "treelr.golden", 1
 N_ORDINARY_ROWS = 12  # the first golden rows
-CATEGORIES_OF = "labels of "  # with a column's name, the name of the node that looks up its labels
+CATEGORIES_OF = "labels of "  # with a column's name, the name of the node that looks up its categories
 CATEGORY_IDS = "label_ids"  # the value that holds those nodes' outputs side by side
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 
@@ -42,73 +43,145 @@ def load_model(model: ModelLike) -> ModelProto:
     return model
 
 
+def metadata(proto: ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in proto.metadata_props}
+
+
+def golden_entries(proto: ModelProto) -> list[dict[str, Any]]:
+    text = metadata(proto).get(GOLDEN_KEY)
+    return read_golden(text) if text else []
+
+
 def read_golden(text: str) -> list[dict[str, Any]]:
-    """The entries, each with all its cells under `cells`."""
+    """The golden rows. The file stores what changes from row to row; here `cells` holds each row's full values."""
     try:
-        golden, cells = json.loads(text), dict[str, Any]()
+        golden = json.loads(text)
         if golden["version"] > GOLDEN_VERSION:
             raise TreeLRError(f"The file's golden rows have format {golden['version']}. Upgrade treelr-export.")
-        return [{**entry, "cells": (cells := cells | entry["set"])} for entry in golden["rows"]]
+        entries = []
+        values: dict[str, object] = {}
+        for entry in golden["rows"]:
+            values = values | entry["set"]
+            entries.append({**entry, "cells": values})
+        return entries
     except (ValueError, KeyError, TypeError) as error:
         raise TreeLRError("The file's golden rows are damaged. Export the model again.") from error
 
 
-def label_encoders(proto: ModelProto) -> dict[str, tuple[tuple[str, ...], int]]:
-    """For each text column that the graph reads, its labels and the id of an unseen one.
+def category_encoders(proto: ModelProto) -> dict[str, tuple[tuple[str, ...], int]]:
+    """For each text column that the graph reads, its categories and the id of an unseen one.
 
-    The labels' own ids run up to that one, with the id of an empty cell between.
+    The ids are consecutive: the categories, then a missing value, then an unseen category.
     """
     encoders = {}
     for node in proto.graph.node:
         if node.name.startswith(CATEGORIES_OF):
             keys = takewhile(bool, (key for attribute in node.attribute for key in attribute.strings))
             unseen = sum(attribute.i for attribute in node.attribute if attribute.name == "default_int64")
-            encoders[node.name.removeprefix(CATEGORIES_OF)] = (
-                tuple(key.decode(errors="replace") for key in keys),
-                unseen,
-            )
+            categories = tuple(key.decode(errors="replace") for key in keys)
+            encoders[node.name.removeprefix(CATEGORIES_OF)] = categories, unseen
     return encoders
 
 
 def columns_of(proto: ModelProto) -> tuple[Column, ...]:
-    """The file's columns in the source model's order, each text column with the labels that the graph knows."""
+    """The file's columns in the source model's order, each text column with the categories that the graph knows."""
     signature = Signature.of(proto)
-    labels: dict[str, tuple[str, ...]] = dict.fromkeys(signature.text, ())
-    labels |= {name: own for name, (own, _) in label_encoders(proto).items()}
-    return tuple(Column(name, labels.get(name)) for name in signature.names)
+    categories: dict[str, tuple[str, ...]] = dict.fromkeys(signature.text, ())
+    categories |= {name: known for name, (known, _) in category_encoders(proto).items()}
+    return tuple(Column(name, categories.get(name)) for name in signature.names)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One input or output of a file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    columns: tuple[ClassLabel, ...]  # the names of an input's columns, or the classes of `probabilities`
+
+    @classmethod
+    def of(cls, value: ValueInfoProto, columns: Mapping[str, Any]) -> "Tensor":
+        tensor_type = value.type.tensor_type
+        type_name = TensorProto.DataType.Name(tensor_type.elem_type).lower()
+        dtype = {"float": "float32", "double": "float64"}.get(type_name, type_name)
+        shape = tuple(dim.dim_value if dim.HasField("dim_value") else "N" for dim in tensor_type.shape.dim)
+        return cls(value.name, dtype, shape, tuple(columns.get(value.name) or ()))
+
+    def line(self, limit: int) -> str:
+        text = f"{self.name} {self.dtype} [{', '.join(map(str, self.shape))}]"
+        return f"{text}: {listing(self.columns, limit)}" if self.columns else text
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    names: tuple[str, ...]  # every column, in the source model's order
-    text: tuple[str, ...]  # the columns of X_text, in order; the others are in X
+    """The columns, classes and tensors of an exported file. `Predictor.signature` is one.
+
+    Attributes
+    ----------
+    names : tuple of str
+        Every column, in the source model's order.
+    numeric, text : tuple of str
+        The columns of the inputs `X` and `X_text`, in order.
+    dtype : {"float32", "float64"}
+        The type of `X`.
+    classes : tuple or None
+        The classes, in the order of the probabilities. None for a regressor.
+    named : bool
+        False if the source model recorded no column names, so that `names` were generated.
+    source : dict
+        The source model's description, hash and library versions.
+    tensor_from : int or None
+        The batch size from which stock onnxruntime runs the tensor form, if the file has one.
+    outputs : tuple of str
+        The names of the outputs.
+    input_tensors, output_tensors : tuple of Tensor
+        The `name`, `dtype`, `shape` and `columns` of each input and output.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> from treelr_export import Predictor, to_onnx
+    >>> model = DecisionTreeClassifier().fit([[0], [1]], ["no", "yes"])
+    >>> signature = Predictor(to_onnx(model)).signature
+    >>> signature.dtype, signature.classes, signature.outputs
+    ('float32', ('no', 'yes'), ('probabilities', 'label'))
+    """
+
+    names: tuple[str, ...]
+    text: tuple[str, ...]
     dtype: Dtype
     classes: tuple[ClassLabel, ...] | None
-    named: bool  # False where the source model recorded no column names
-    outputs: tuple[str, ...]
+    named: bool
     source: Mapping[str, Any]
-    tensor_from: int | None  # the batch size from which stock onnxruntime runs the tensor form
+    tensor_from: int | None
+    input_tensors: tuple[Tensor, ...] = ()  # both are empty while the graph is being built
+    output_tensors: tuple[Tensor, ...] = ()
 
     @classmethod
     def of(cls, proto: ModelProto, name: str = "The model") -> "Signature":
+        """Read a file's signature. `name` is what errors call the file."""
         try:
-            found = {entry.key: entry.value for entry in proto.metadata_props}
-            layout = json.loads(found["treelr.format"])
+            entries = metadata(proto)
+            layout = json.loads(entries["treelr.format"])
             if layout["version"] != FORMAT_VERSION:
                 raise TreeLRError(
                     f"{name} has format version {layout['version']}, but this treelr-export reads version "
                     f"{FORMAT_VERSION}. Upgrade treelr-export."
                 )
-            classes = json.loads(found["treelr.classes"])
+            classes = json.loads(entries["treelr.classes"])
+            inputs = json.loads(entries["treelr.inputs"])
+            tensor_columns = inputs | {"probabilities": classes}
             return cls(
                 names=tuple(map(str, layout["columns"])),
-                text=tuple(json.loads(found["treelr.inputs"]).get("X_text", ())),
+                text=tuple(inputs.get("X_text", ())),
                 dtype="float64" if proto.graph.input[0].type.tensor_type.elem_type == TensorProto.DOUBLE else "float32",
                 classes=None if classes is None else tuple(classes),
                 named=bool(layout["named"]),
-                outputs=tuple(output.name for output in proto.graph.output),
-                source=dict(json.loads(found["treelr.source"])),
+                source=dict(json.loads(entries["treelr.source"])),
                 tensor_from=layout["tensor_from"],
+                input_tensors=tuple(Tensor.of(value, tensor_columns) for value in proto.graph.input),
+                output_tensors=tuple(Tensor.of(value, tensor_columns) for value in proto.graph.output),
             )
         except (LookupError, ValueError, TypeError, AttributeError) as error:
             raise TreeLRError(
@@ -116,6 +189,7 @@ class Signature:
             ) from error
 
     def metadata(self) -> dict[str, str]:
+        """The entries that `of` reads back."""
         inputs = {"X": self.numeric} | ({"X_text": self.text} if self.text else {})
         layout = {
             "version": FORMAT_VERSION,
@@ -125,6 +199,21 @@ class Signature:
         }
         entries = {"format": layout, "inputs": inputs, "classes": self.classes, "source": self.source}
         return {f"treelr.{key}": json.dumps(value, sort_keys=True) for key, value in entries.items()}
+
+    def fields(self, limit: int = 6) -> list[tuple[str, list[str]]]:
+        """The inputs and outputs as titled lines of a report, with up to `limit` columns listed for each."""
+        return [
+            ("Inputs", [tensor.line(limit) for tensor in self.input_tensors]),
+            ("Outputs", [tensor.line(limit) for tensor in self.output_tensors]),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The inputs and outputs, as `--json` prints them."""
+        return {"inputs": list(map(asdict, self.input_tensors)), "outputs": list(map(asdict, self.output_tensors))}
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in self.output_tensors)
 
     @cached_property
     def numeric(self) -> tuple[str, ...]:
@@ -148,6 +237,7 @@ class Signature:
         return np.array([str(label) for label in classes], object)
 
     def feed(self, rows: Rows) -> dict[str, Array]:
+        """The rows as the graph's inputs, by name."""
         with np.errstate(over="ignore"):
             numbers = rows.numbers.astype(self.dtype, copy=False)
         return {"X": numbers, "X_text": rows.text} if self.text else {"X": numbers}

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from treelr_export.model.arrays import Array
@@ -17,11 +18,11 @@ ML = "ai.onnx.ml"
 OPSETS = (helper.make_opsetid("", 18), helper.make_opsetid(ML, 3))
 
 
-def element_type(dtype: Any) -> int:
+def element_type(dtype: DTypeLike) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def value_info(name: str, dtype: Any, shape: Sequence[int | str | None] | None) -> ValueInfoProto:
+def value_info(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(dtype), shape)
 
 
@@ -30,10 +31,12 @@ def ints(*values: int) -> Array:
 
 
 class Graph:
-    def __init__(self, numbers: Iterator[int] | None = None) -> None:
+    """A graph under construction. Values are known by name, and an array passed as an input becomes a constant."""
+
+    def __init__(self, name_counter: Iterator[int] | None = None) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, Array] = {}
-        self._numbers = numbers or count()
+        self._name_counter = name_counter or count()
 
     def __getattr__(self, operator: str) -> Callable[..., str]:
         if not operator[0].isupper():
@@ -44,7 +47,7 @@ class Graph:
         self,
         operator: str,
         inputs: Sequence[Input],
-        attributes: Mapping[str, Any],
+        attributes: Mapping[str, object],
         *,
         n_outputs: int = 1,
         domain: str = "",
@@ -57,12 +60,13 @@ class Graph:
         return outputs
 
     def new_name(self) -> str:
-        return f"v{next(self._numbers)}"
+        return f"v{next(self._name_counter)}"
 
     def name_of(self, value: Input) -> str:
         if isinstance(value, str):
             return value
-        self.constants[name := self.new_name()] = np.asarray(value)
+        name = self.new_name()
+        self.constants[name] = np.asarray(value)
         return name
 
     def rename(self, old: str, new: str) -> None:
@@ -71,7 +75,7 @@ class Graph:
             for names in (node.input, node.output):
                 names[:] = [new if name == old else name for name in names]
 
-    def cast(self, x: str, dtype: Any) -> str:
+    def cast(self, x: str, dtype: DTypeLike) -> str:
         return self.Cast(x, to=element_type(dtype))
 
     def join(self, parts: Sequence[str], axis: int = 1) -> str:
@@ -80,8 +84,8 @@ class Graph:
     def split(self, x: str, widths: Sequence[int], axis: int = 1) -> list[str]:
         return [x] if len(widths) == 1 else self.add("Split", [x, ints(*widths)], {"axis": axis}, n_outputs=len(widths))
 
-    def columns(self, x: str, which: Sequence[int], n_columns: int) -> str:
-        return x if list(which) == list(range(n_columns)) else self.Gather(x, ints(*which), axis=1)
+    def columns(self, x: str, indices: Sequence[int], n_columns: int) -> str:
+        return x if list(indices) == list(range(n_columns)) else self.Gather(x, ints(*indices), axis=1)
 
     def clip(self, x: str, low: Array, high: Array) -> str:
         """Unlike Clip, Min and Max, it keeps NaN in every onnxruntime."""
@@ -93,7 +97,7 @@ class Graph:
 
     def nested(self) -> "Graph":
         """A graph for a branch or a loop. It may read this one's values."""
-        return Graph(self._numbers)
+        return Graph(self._name_counter)
 
     def to_proto(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> GraphProto:
         initializers = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
@@ -108,7 +112,7 @@ class Graph:
         return constants + self.nodes
 
 
-def _set_attribute(attribute: AttributeProto, name: str, value: Any) -> None:
+def _set_attribute(attribute: AttributeProto, name: str, value: object) -> None:
     """`onnx.helper` inspects every item of a list, which takes seconds for a large forest; an array has one type."""
     if not isinstance(value, np.ndarray):
         attribute.CopyFrom(helper.make_attribute(name, value))

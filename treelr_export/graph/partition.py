@@ -1,4 +1,4 @@
-"""Cut an exported graph at our operator, so that the kernel can run in this process between the two halves."""
+"""Split an exported graph at our operator, so that the kernel can run in this process between the two halves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import CATEGORY_IDS, Signature, label_encoders
+from treelr_export.graph.metadata import CATEGORY_IDS, Signature, category_encoders
+from treelr_export.graph.outputs import specs_of
 from treelr_export.graph.protos import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from treelr_export.kernel import format as fmt
 from treelr_export.model.arrays import Array
@@ -15,14 +16,14 @@ from treelr_export.model.columns import CategoryIds
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """The halves take X and the ids of the labels. Looking those up in Python is several times quicker."""
+    """The halves take X and the category ids, which Python looks up several times faster than onnxruntime."""
 
     category_ids: tuple[CategoryIds, ...]  # for each text column
     read_text: list[int]  # the text columns whose ids the halves take
     front: ModelProto | None  # from the inputs to the operator's matrix; None where that is X itself
     tables: Array
     sums: str  # the name of the operator's first output
-    tail: ModelProto | None  # from that and the inputs to every other output but `label`
+    tail: ModelProto | None  # from that and the inputs to every other output, except those that have `from_scores`
 
 
 def split_at_operator(proto: ModelProto, signature: Signature) -> Partition | None:
@@ -34,27 +35,28 @@ def split_at_operator(proto: ModelProto, signature: Signature) -> Partition | No
     stored = [tensor for tensor in proto.graph.initializer if [tensor.name] == node.input[1:]]
     if not stored or not node.output:
         raise TreeLRError("The kernel tables in this model are damaged (absent). Export the model again.")
-    x, sums, inputs = (
-        node.input[0],
-        node.output[0],
-        [proto.graph.input[0], _tensor(CATEGORY_IDS, TensorProto.INT64)],
-    )
-    encoders = label_encoders(proto)
-    later = [output for output in proto.graph.output if output.name not in (sums, "label")]
+    x, sums = node.input[0], node.output[0]
+    inputs = [proto.graph.input[0], _tensor(CATEGORY_IDS, TensorProto.INT64)]
+    encoders = category_encoders(proto)
+    not_in_tail = {sums} | {spec.name for spec in specs_of(signature) if spec.from_scores}
+    tail_outputs = [output for output in proto.graph.output if output.name not in not_in_tail]
     return Partition(
         category_ids=tuple(CategoryIds(*encoders.get(name, ((), 1))) for name in signature.text),
-        read_text=[place for place, name in enumerate(signature.text) if name in encoders],
+        read_text=[index for index, name in enumerate(signature.text) if name in encoders],
         front=None if x == "X" else _extract(proto, inputs, [ValueInfoProto(name=x)]),
         tables=np.frombuffer(stored[0].raw_data, np.uint8),
         sums=sums,
-        tail=_extract(proto, [*inputs, _tensor(sums, TensorProto.FLOAT)], later) if later else None,
+        tail=_extract(proto, [*inputs, _tensor(sums, TensorProto.FLOAT)], tail_outputs) if tail_outputs else None,
     )
 
 
 def _extract(proto: ModelProto, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> ModelProto:
-    given, needed, nodes = {value.name for value in inputs}, {value.name for value in outputs}, []
+    """The part of the graph that computes `outputs` from `inputs`."""
+    available = {value.name for value in inputs}
+    needed = {value.name for value in outputs}
+    nodes = []
     for node in reversed(proto.graph.node):
-        if needed.intersection(node.output) - given:
+        if needed.intersection(node.output) - available:
             nodes.append(node)
             needed |= _reads(node)
     constants = [tensor for tensor in proto.graph.initializer if tensor.name in needed]

@@ -6,7 +6,6 @@ nodes give wrong leaves in several releases, so a set test is looked up before t
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +17,16 @@ from treelr_export.model.splits import Tests, distinct_tests
 
 def tree_margins(g: Graph, x: str, n_columns: int, forest: Forest, bias: Floats, dtype: Dtype) -> str:
     """float32, (n_rows, n_margins)."""
-    parts, column = [x], np.array([feature.column for feature in forest.features] or [0])
+    parts = [x]
+    column = np.array([feature.column for feature in forest.features] or [0])
     masked = [index for index, feature in enumerate(forest.features) if feature.missing != NO_INTERVAL]
     if masked:
         parts.append(_with_missing_as_nan(g, x, n_columns, [forest.features[index] for index in masked], dtype))
         column[masked] = n_columns + np.arange(len(masked))
     node_column, threshold = column[forest.feature], np.zeros(forest.n_nodes)
     threshold[~forest.is_leaf] = forest.thresholds[forest.threshold_start[:-1][~forest.is_leaf]]
-    if (is_set := forest.n_thresholds > 1).any():
+    is_set = forest.n_thresholds > 1
+    if is_set.any():
         tests = distinct_tests(forest, dtype)
         parts.append(g.cast(set_results(g, x, n_columns, forest, tests, dtype)[0], dtype))
         node_column[is_set] = n_columns + len(masked) + tests.of_node[is_set] - tests.n_threshold_tests
@@ -53,38 +54,44 @@ def set_results(
 ) -> tuple[str, Ints, int]:
     """Whether each row passes each set test, as uint8 with a test to a byte or, if `packed`, to a bit.
 
-    Then each test's place along the row, and the row's bytes.
+    Also returns each test's position in a row of that tensor, and the row's size in bytes.
     """
     used = np.unique(tests.feature[tests.n_threshold_tests :]).tolist()
-    searches, tables, places, n_bytes = [], [], [], 0
+    searches, tables, positions = [], [], []
+    n_bytes = 0
     for feature in used:
-        (thresholds, passed), n_sets = tests.set_table(feature), len(tests.sets_of(feature))
+        thresholds, passed = tests.set_table(feature)
+        n_sets = len(tests.sets_of(feature))
         distinct, row = np.unique(passed, axis=0, return_inverse=True)
         searches.append((thresholds, row.ravel()))
         tables.append(distinct if packed else np.unpackbits(distinct, axis=1, count=n_sets, bitorder="little"))
-        places.append(n_bytes * (8 if packed else 1) + np.arange(n_sets))
+        positions.append(n_bytes * (8 if packed else 1) + np.arange(n_sets))
         n_bytes += tables[-1].shape[1]
     values = _with_missing_as_nan(g, x, n_columns, [forest.features[feature] for feature in used], dtype)
-    picks = g.split(search(g, values, searches, dtype), [1] * len(used))
-    found = g.join([g.GatherND(table, pick) for table, pick in zip(tables, picks, strict=True)])
-    return found, np.concatenate(places), n_bytes
+    table_rows = g.split(search(g, values, searches, dtype), [1] * len(used))
+    results = g.join([g.GatherND(table, rows) for table, rows in zip(tables, table_rows, strict=True)])
+    return results, np.concatenate(positions), n_bytes
 
 
 def search(g: Graph, x: str, searches: Sequence[tuple[Array, Array]], dtype: Dtype) -> str:
-    """int64, like x. Column k has sorted cuts and answers: one for each number of cuts exceeded, then one for NaN."""
-    trees = [replace(_search_tree(*own, index), first_output=index) for index, own in enumerate(searches)]
+    """int64, like x. A binary search of each column, with one pair of (thresholds, answers) for each.
+
+    The thresholds are sorted. There is an answer for each number of thresholds exceeded, and then one for NaN.
+    """
+    trees = [replace(_search_tree(*pair, index), first_output=index) for index, pair in enumerate(searches)]
     forest = build_forest([Feature(index) for index in range(len(trees))], trees)
     return g.cast(tree_margins(g, x, len(trees), forest, np.zeros(len(trees)), dtype), np.int64)
 
 
 def _search_tree(thresholds: Array, answers: Array, feature: int) -> Tree:
-    """A balanced tree in heap order. Its last cut is infinity, to the right of which only NaN goes."""
+    """A balanced tree in heap order. Its last threshold is infinity, to the right of which only NaN goes."""
     n_splits = len(thresholds) + 1
     node = np.arange(2 * n_splits + 1)
     level = np.frexp(node + 1)[1] - 1
     in_order = np.argsort((2 * (node + 1 - 2**level) + 1) * 2 ** (level.max() - level))
     threshold, values = np.zeros(len(node)), np.zeros((len(node), 1))
-    threshold[in_order[1::2]], values[in_order[::2], 0] = np.append(thresholds, np.inf), answers
+    threshold[in_order[1::2]] = np.append(thresholds, np.inf)
+    values[in_order[::2], 0] = answers
     left = np.where(node < n_splits, 2 * node + 1, -1)
     return Tree(left, left + 1, np.full(len(node), feature), threshold, np.ones(len(node), np.bool_), node, values)
 
@@ -101,7 +108,7 @@ def _tree_node(g: Graph, x: str, forest: Forest, column: Array, threshold: Float
         "base_values": bias,
     }
     suffix = "_as_tensor" if dtype == "float64" else ""
-    attributes: dict[str, Any] = {name + suffix: array.astype(dtype) for name, array in numbers.items()}
+    attributes: dict[str, object] = {name + suffix: array.astype(dtype) for name, array in numbers.items()}
     attributes |= {
         "n_targets": len(bias),
         "nodes_treeids": tree,

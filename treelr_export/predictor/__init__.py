@@ -1,88 +1,196 @@
-"""Score rows with an exported file."""
+"""Score rows with an exported file. `Predictor` is defined here, because pickles name this module.
+
+engines         What runs a file: the kernel, or stock onnxruntime
+inspect         A description of a file, for `treelr-export inspect`
+benchmark       Latency by engine and batch size; benchmark_plot draws it
+
+`Predictor` imports no reader, and neither `onnx` nor, for a file that the kernel runs whole, `onnxruntime`.
+"""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
+from treelr_export.graph.outputs import best_class
 from treelr_export.graph.partition import split_at_operator
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Rows
-from treelr_export.predictor.engines import KernelEngine, Outputs, StockEngine, best_class
+from treelr_export.predictor.engines import KernelEngine, Outputs, StockEngine
 
 
 class Predictor:
     """An exported model, ready to score. It can be pickled, and shared between threads.
 
-    `X` is an array, a sparse matrix, or a pandas, polars or Arrow table, whose columns are matched by name.
-    A NumPy array of `signature.dtype` is the quickest.
+    Parameters
+    ----------
+    model : str, path, bytes or onnx.ModelProto
+        A file that `to_onnx` or `treelr-export` wrote.
+    threads : int, default=1
+        Threads for each call. More than one helps only on batches of thousands of rows.
+
+    Attributes
+    ----------
+    engine : {"kernel", "onnxruntime"}
+        What scores the trees. It is onnxruntime for a file exported with `plain=True`, or one whose kernel tables
+        are of another format version.
+    signature : Signature
+        The file's columns (`names`, `numeric`, `text`), input type (`dtype`), `classes` and `outputs`.
+    threads : int
+        As passed.
+    classes_ : ndarray of shape (n_classes,)
+        The classes, in the order of `predict_proba`'s columns. Defined only for a classifier.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The column names, in the order in which an array is read. Defined only if the source model recorded names.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> from treelr_export import Predictor, to_onnx
+    >>> X = pd.DataFrame({"age": [20, 60], "price": [5.0, 5.0]})
+    >>> predictor = Predictor(to_onnx(DecisionTreeClassifier().fit(X, ["no", "yes"])))
+    >>> predictor.engine, predictor.classes_.tolist(), predictor.feature_names_in_.tolist()
+    ('kernel', ['no', 'yes'], ['age', 'price'])
+    >>> predictor.predict([{"price": 9.5, "age": 55}]).tolist()
+    ['yes']
     """
 
     def __init__(self, model: ModelLike, threads: int = 1) -> None:
         if not isinstance(threads, int | np.integer) or threads < 1:
             raise TreeLRError(f"threads must be a whole number from 1 up, not {threads!r}.")
         proto = load_model(model)
-        self.signature, self.threads = Signature.of(proto), int(threads)
+        self.signature = signature = Signature.of(proto)
+        self.threads = int(threads)
+        if signature.classes is not None:
+            self.classes_ = np.array(signature.classes, object if signature.labels.dtype == object else None)
+        if signature.named:
+            self.feature_names_in_ = np.array(signature.names, object)
         self._bytes = proto.SerializeToString()
-        parts = split_at_operator(proto, self.signature)
-        self.engine: Literal["kernel", "onnxruntime"] = "kernel" if parts else "onnxruntime"
-        self._engine = (
-            KernelEngine(parts, self.signature, self.threads)
-            if parts
-            else StockEngine(proto, self.signature, self.threads)
-        )
-        self.category_ids = self._engine.category_ids  # for `to_rows`, where a caller makes its own Rows
-        self._quick: Callable[[object], Array | None] = _decline
-        if isinstance(self._engine, KernelEngine) and self._engine.is_whole_model and not self.signature.text:
-            self._quick = self._engine.kernel.try_scores if threads == 1 else self._engine.try_scores
-        self._quick_proba = _decline if self.signature.classes is None else self._quick
-        self._classes = np.array(
-            self.signature.classes or (), object if self.signature.labels.dtype == object else None
-        )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+        partition = split_at_operator(proto, signature)
+        self.engine: Literal["kernel", "onnxruntime"] = "kernel" if partition else "onnxruntime"
+        self._engine = (
+            KernelEngine(partition, signature, self.threads)
+            if partition
+            else StockEngine(proto, signature, self.threads)
+        )
+        self._category_ids = self._engine.category_ids
+
+        # The fast path passes a NumPy array straight to the kernel, and returns None for any other input.
+        self._fast_path: Callable[[object], Array | None] = _no_fast_path
+        if isinstance(self._engine, KernelEngine) and self._engine.is_whole_model and not signature.text:
+            self._fast_path = self._engine.kernel.try_scores if threads == 1 else self._engine.try_scores
+        self._fast_proba = _no_fast_path if signature.classes is None else self._fast_path
+
+    def __reduce__(self) -> tuple[type["Predictor"], tuple[bytes, int]]:
         return Predictor, (self._bytes, self.threads)
 
-    def predict_proba(self, X: Any) -> Array:
-        """float32, (n_rows, n_classes), in the order of `signature.classes`."""
-        scores = self._quick_proba(X)
+    def predict_proba(self, X: object) -> Array:
+        """Each row's probability of each class.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or table of shape (n_rows, n_features)
+            A pandas, polars or Arrow table, or a list of dicts, is matched by column name. An array or a sparse
+            matrix is read in the order of `signature.names`. A NumPy array of `signature.dtype` is the fastest.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes), float32
+            The columns are in the order of `classes_`.
+
+        Examples
+        --------
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> from treelr_export import Predictor, to_onnx
+        >>> model = DecisionTreeClassifier().fit([[0], [0], [1]], [0, 1, 1])
+        >>> Predictor(to_onnx(model)).predict_proba([[0], [1]]).tolist()
+        [[0.5, 0.5], [0.0, 1.0]]
+        """
+        scores = self._fast_proba(X)
         if scores is not None:
             return scores
         if self.signature.classes is None:
             raise TreeLRError("This model is a regressor, so it has no probabilities. Call predict.")
         return self._scores(X)
 
-    def predict(self, X: Any) -> Array:
-        """Each row's class of highest probability; or its prediction, (n_rows,) unless there are several targets."""
-        scores = self._quick(X)
+    def predict(self, X: object) -> Array:
+        """Each row's most probable class, or a regressor's prediction.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or table of shape (n_rows, n_features)
+            As for `predict_proba`.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,), or (n_rows, n_targets) for a regressor with several targets
+            Values of `classes_`, or float32 predictions.
+
+        Examples
+        --------
+        >>> from sklearn.tree import DecisionTreeRegressor
+        >>> from treelr_export import Predictor, to_onnx
+        >>> model = DecisionTreeRegressor().fit([[0], [1]], [2.5, 4.0])
+        >>> Predictor(to_onnx(model)).predict([[1], [0]]).tolist()
+        [4.0, 2.5]
+        """
+        scores = self._fast_path(X)
         if scores is None:
             scores = self._scores(X)
         if self.signature.classes is not None:
-            labels: Array = self._classes[best_class(scores)]
+            labels: Array = self.classes_[best_class(scores)]
             return labels
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
-    def run(self, X: Any) -> Outputs:
-        """Every output of the file, by name."""
+    def run(self, X: object) -> Outputs:
+        """Every output of the file.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or table of shape (n_rows, n_features)
+            As for `predict_proba`.
+
+        Returns
+        -------
+        dict of str to ndarray
+            An array for each name in `signature.outputs`, as onnxruntime would return it.
+
+        Examples
+        --------
+        >>> from sklearn.tree import DecisionTreeRegressor
+        >>> from treelr_export import Predictor, to_onnx
+        >>> model = DecisionTreeRegressor().fit([[0], [1]], [2.5, 4.0])
+        >>> outputs = Predictor(to_onnx(model, leaves=True)).run([[1]])
+        >>> {name: values.tolist() for name, values in outputs.items()}
+        {'prediction': [[4.0]], 'leaves': [[2]]}
+        """
         return self._engine(self._rows(X))
 
-    def _scores(self, X: Any) -> Array:
+    def _scores(self, X: object) -> Array:
         return self._engine.scores(self._rows(X))
 
-    def _rows(self, X: Any) -> Rows:
-        own, absent = self.signature, 0.0
-        if is_sparse(X) and (stated := own.source.get("absent", "zero")) != "zero":
-            if stated != "missing":
-                raise TreeLRError(
-                    "This model's XGBoost trees were fitted on dense rows, and would take the absent cells of a sparse "
-                    "matrix for missing where its other parts take them for 0. Pass a dense array."
-                )
-            absent = np.nan
-        return to_rows(X, names=own.names, text=own.text, named=own.named, absent=absent, ids=self.category_ids)
+    def _rows(self, X: object) -> Rows:
+        signature = self.signature
+        absent = self._absent_value() if is_sparse(X) else 0.0
+        return to_rows(
+            X, names=signature.names, text=signature.text, named=signature.named, absent=absent, ids=self._category_ids
+        )
+
+    def _absent_value(self) -> float:
+        """What the source model reads for an entry that a sparse matrix does not store."""
+        meaning = self.signature.source.get("absent", "zero")
+        if meaning not in ("zero", "missing"):
+            raise TreeLRError(
+                "This model's XGBoost trees were fitted on dense rows. They would read the absent entries of a sparse "
+                "matrix as missing values, while its other parts read them as 0. Pass a dense array."
+            )
+        return np.nan if meaning == "missing" else 0.0
 
 
-def _decline(_: object) -> None:
+def _no_fast_path(_: object) -> None:
     return None

@@ -13,29 +13,45 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from treelr_export._format import duration, table
-from treelr_export.data.frames import to_rows
-from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import N_ORDINARY_ROWS, Signature, columns_of, load_model
-from treelr_export.model.columns import Rows
+from treelr_export._format import counted, duration, table
+from treelr_export.data.frames import to_frame, to_rows
+from treelr_export.errors import TreeLRError, names_arguments
+from treelr_export.graph.metadata import N_ORDINARY_ROWS, ModelLike, Signature, columns_of, golden_entries, load_model
+from treelr_export.model.arrays import Array
+from treelr_export.model.columns import Column, Rows
 from treelr_export.predictor import Predictor
 from treelr_export.predictor.engines import open_session
-from treelr_export.predictor.inspect import golden_entries
 from treelr_export.readers.request import Given, load, sample_of
 
 BATCHES = (1, 16, 128, 1024)
 STOCK, PLUGIN, PREDICTOR, PYTHON = "stock", "plugin", "Predictor", "Python"
 POOL_ROWS = 8192  # too many for a branch predictor to learn
-MAX_BATCH_CELLS = 70_000_000
+MAX_BATCH_VALUES = 70_000_000
 MAX_THREADS = 1024
 MIN_CALLS = 5
+_USE_REAL_ROWS = "real rows, from --data or X, give more realistic figures"
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One engine's latency at one batch size.
+
+    Attributes
+    ----------
+    engine : {"stock", "plugin", "Predictor", "Python"}
+        Stock onnxruntime, onnxruntime with the kernel library, `Predictor`, or the Python model.
+    batch : int
+        Rows in each call.
+    p50_us, p99_us : float
+        The median and the 99th percentile of a call's time, in microseconds.
+    rows_per_second : float
+        Throughput, from the mean time of a call.
+    n_calls : int
+        How many calls were timed.
+    """
+
     engine: str
     batch: int
     p50_us: float
@@ -46,11 +62,29 @@ class Timing:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The result of `benchmark`, which has an example. It prints as a table, and `to_dict()` gives it for JSON.
+
+    Attributes
+    ----------
+    timings : tuple of Timing
+        One for each batch size and engine.
+    timed : dict of str to str
+        For each engine, the call that was timed.
+    cpu : str
+        The processor's name.
+    threads : int
+        Threads for each call.
+    rows : str
+        Where the scored rows came from.
+    notes : tuple of str
+        Why an engine was left out, if one was.
+    """
+
     timings: tuple[Timing, ...]
-    timed: dict[str, str]  # engine to the call that was timed
+    timed: dict[str, str]
     cpu: str
     threads: int
-    rows: str  # where they came from
+    rows: str
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -62,18 +96,20 @@ class Benchmark:
                 duration(t.p50_us),
                 duration(t.p99_us),
                 f"{t.rows_per_second:,.0f}",
-                _speed(stock[t.batch] / t.p50_us),
+                _speedup(stock[t.batch] / t.p50_us),
             )
             for t in self.timings
         ]
         timings = table(("Engine", "Batch", "p50", "p99", "Rows/s", "Against stock"), lines)
-        method = f"{self.conditions()}. Other rows on each call, {self.rows}. Python's call overhead is included."
-        return "\n".join([timings, "", method, *(f"{k}: {v}" for k, v in self.timed.items()), *self.notes])
+        method = f"{self.conditions()}. Different rows on each call, {self.rows}. Python's call overhead is included."
+        calls = [f"{engine}: {call}" for engine, call in self.timed.items()]
+        return "\n".join([timings, "", method, *calls, *self.notes])
 
     def conditions(self) -> str:
-        return f"{self.cpu}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.cpu}, {counted(self.threads, 'thread')}"
 
     def brief(self) -> list[str]:
+        """A line of medians for each engine, as the export report prints them."""
         names = {STOCK: "stock onnxruntime", PREDICTOR: "the kernel"}
         return [
             ", ".join(f"{duration(t.p50_us)} at batch {t.batch:,}" for t in self.timings if t.engine == engine)
@@ -86,20 +122,21 @@ class Benchmark:
 
 
 @dataclass(frozen=True)
-class Contender:
+class _TimedCall:
     name: str
     timed: str
-    prepare: Callable[[Rows], Any]  # not timed
-    call: Callable[[Any], Any]
+    prepare: Callable[[Rows], object]  # converts a batch to the argument of `call`; not timed
+    call: Callable[[Any], object]
 
 
+@names_arguments(data="X", batch="batches")
 def benchmark(
-    onnx: Any,
-    X: Any = None,
+    onnx: ModelLike,
+    X: object = None,
     *,
     batches: Sequence[int] = BATCHES,
     threads: int = 1,
-    model: Any = None,
+    model: object = None,
     seconds: float = 0.25,
     layout: str | None = None,
     missing: float | None = None,
@@ -107,37 +144,73 @@ def benchmark(
     header: bool | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Benchmark:
-    """Time an exported file, proto or bytes on each engine, for about `seconds` at each batch size.
+    """Time an exported file on each engine, at each batch size.
 
-    `X` holds the rows to score, which are otherwise generated. With `model`, the Python model is timed too;
-    `layout`, `missing` and `trust` are then as for `to_onnx`.
+    Parameters
+    ----------
+    onnx : str, path, bytes or onnx.ModelProto
+        The exported file.
+    X : array-like, table or path, optional
+        Rows to score, in memory or in a CSV or Parquet file. By default, rows are generated from the model.
+    batches : sequence of int, default=(1, 16, 128, 1024)
+        The batch sizes.
+    threads : int, default=1
+        Threads for each call.
+    model : object, optional
+        The Python model, in any form that `to_onnx` takes, to be timed too.
+    seconds : float, default=0.25
+        How long to time each engine at each batch size, after a warm-up.
+    layout : str, optional
+        The order of the head's columns, where `model` does not record it. As for `to_onnx`.
+    missing : float, optional
+        The value that an XGBoost `model` was trained to treat as missing. As for `to_onnx`.
+    trust : bool, optional
+        Whether code in `model` may run. As for `to_onnx`.
+    header : bool, optional
+        Whether the first row of the file `X` holds column names. By default, it is detected.
+    progress : callable, optional
+        Called with a line of text before each measurement.
+
+    Returns
+    -------
+    Benchmark
+        A `Timing` for each batch size and engine, and the conditions. It prints as a table.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from treelr_export import benchmark, to_onnx
+    >>> onnx = to_onnx(DecisionTreeRegressor().fit([[0], [1]], [2.5, 4.0]), plain=True)
+    >>> result = benchmark(onnx, batches=[16], seconds=0.01)
+    >>> [(timing.engine, timing.batch) for timing in result.timings]
+    [('stock', 16), ('Predictor', 16)]
     """
     proto = load_model(onnx)
     signature = Signature.of(proto)
     _check_settings(batches, threads, seconds, len(signature.names))
     pool, origin = _pool(proto, X, header, max(POOL_ROWS, 2 * max(batches)))
-    contenders, notes = [_session(proto, threads, plugin=False)], []
+    candidates, notes = [_session(proto, threads, plugin=False)], []
     if proto.functions:
         try:
-            contenders.append(_session(proto, threads, plugin=True))
+            candidates.append(_session(proto, threads, plugin=True))
         except TreeLRError as error:
-            notes.append(f"The plugin was not timed. {error}")
-    contenders.append(_predictor(proto, threads))
+            notes.append(f"The plugin was not timed. {error.message}")
+    candidates.append(_predictor(proto, threads))
     if model is not None:
-        contenders.append(_python(Given(model, layout=layout, missing=missing, trust=trust), signature, pool[:8]))
+        candidates.append(_python(Given(model, layout=layout, missing=missing, trust=trust), signature, pool[:8]))
     with threadpool_limits(threads):
-        timings = tuple(_timings(contenders, pool, batches, seconds, progress))
-    return Benchmark(timings, {c.name: c.timed for c in contenders}, cpu_name(), threads, origin, tuple(notes))
+        timings = tuple(_timings(candidates, pool, batches, seconds, progress))
+    return Benchmark(timings, {c.name: c.timed for c in candidates}, cpu_name(), threads, origin, tuple(notes))
 
 
 def glance(proto: onnx.ModelProto) -> Benchmark:
     """A rough figure in a fraction of a second, with no need for a linker."""
-    contenders = [_session(proto, 1, plugin=False)]
+    candidates = [_session(proto, 1, plugin=False)]
     if proto.functions:
-        contenders.append(_predictor(proto, 1))
+        candidates.append(_predictor(proto, 1))
     pool, origin = _pool(proto, None, None, 2048)
-    timings = tuple(_timings(contenders, pool, (1, 1024), 0.03, None))
-    return Benchmark(timings, {c.name: c.timed for c in contenders}, cpu_name(), 1, origin)
+    timings = tuple(_timings(candidates, pool, (1, 1024), 0.03, None))
+    return Benchmark(timings, {c.name: c.timed for c in candidates}, cpu_name(), 1, origin)
 
 
 def cpu_name() -> str:
@@ -147,12 +220,12 @@ def cpu_name() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-def _speed(ratio: float) -> str:
+def _speedup(ratio: float) -> str:
     return f"{ratio:,.1f}x" if ratio >= 0.5 else f"1/{1 / ratio:,.0f}"
 
 
 def _check_settings(batches: Sequence[int], threads: int, seconds: float, n_columns: int) -> None:
-    largest = MAX_BATCH_CELLS // max(n_columns, 16)
+    largest = MAX_BATCH_VALUES // max(n_columns, 16)
     if not len(batches) or not all(1 <= batch <= largest for batch in batches):
         raise TreeLRError(f"Batch sizes must lie between 1 and {largest:,} for this model, as in 1,16,128,1024.")
     if not 1 <= threads <= MAX_THREADS:
@@ -162,41 +235,44 @@ def _check_settings(batches: Sequence[int], threads: int, seconds: float, n_colu
 
 
 def _timings(
-    contenders: Sequence[Contender],
+    candidates: Sequence[_TimedCall],
     pool: Rows,
     batches: Sequence[int],
     seconds: float,
     progress: Callable[[str], None] | None,
 ) -> Iterator[Timing]:
-    for batch, contender in itertools.product(sorted(set(batches)), contenders):
+    for batch, candidate in itertools.product(sorted(set(batches)), candidates):
         if progress:
-            progress(f"Timing {contender.name} at batch {batch:,}")
+            progress(f"Timing {candidate.name} at batch {batch:,}")
         # Slow calls get through few inputs, and a data frame is slow to make.
-        inputs, deadline = [], time.perf_counter() + seconds
+        inputs = []
+        deadline = time.perf_counter() + seconds
         for start in range(0, len(pool) - batch + 1, batch):
-            inputs.append(contender.prepare(pool[start : start + batch]))
+            inputs.append(candidate.prepare(pool[start : start + batch]))
             if len(inputs) > 1 and time.perf_counter() > deadline:
                 break
-        turns = itertools.cycle(inputs)
-        _run(contender.call, turns, seconds / 5, 1)  # warm up
-        micros = np.array(_run(contender.call, turns, seconds, MIN_CALLS)) / 1e3
+        cycled_inputs = itertools.cycle(inputs)
+        _run(candidate.call, cycled_inputs, seconds / 5, 1)  # warm up
+        micros = np.array(_run(candidate.call, cycled_inputs, seconds, MIN_CALLS)) / 1e3
         p50, p99 = np.percentile(micros, [50, 99]).tolist()
-        yield Timing(contender.name, batch, p50, p99, float(batch * 1e6 / micros.mean()), len(micros))
+        yield Timing(candidate.name, batch, p50, p99, float(batch * 1e6 / micros.mean()), len(micros))
 
 
-def _run(call: Callable[[Any], Any], inputs: Iterator[Any], seconds: float, min_calls: int) -> list[int]:
+def _run(call: Callable[[Any], object], inputs: Iterator[object], seconds: float, min_calls: int) -> list[int]:
     """The nanoseconds of each call."""
-    clock, taken = time.perf_counter_ns, list[int]()
+    clock = time.perf_counter_ns
+    durations: list[int] = []
     deadline = clock() + seconds * 1e9
-    while len(taken) < min_calls or clock() < deadline:
+    while len(durations) < min_calls or clock() < deadline:
         rows = next(inputs)
         start = clock()
         call(rows)
-        taken.append(clock() - start)
-    return taken
+        durations.append(clock() - start)
+    return durations
 
 
-def _pool(proto: onnx.ModelProto, X: Any, header: bool | None, n_rows: int) -> tuple[Rows, str]:
+def _pool(proto: onnx.ModelProto, X: object, header: bool | None, n_rows: int) -> tuple[Rows, str]:
+    """The rows that batches are taken from, and a phrase that says where they came from."""
     signature, rng = Signature.of(proto), np.random.default_rng(0)
     if X is not None:
         rows = sample_of(X, header).rows(columns_of(proto), signature.named)
@@ -204,47 +280,56 @@ def _pool(proto: onnx.ModelProto, X: Any, header: bool | None, n_rows: int) -> t
     elif entries := golden_entries(proto):
         rows = to_rows([entry["cells"] for entry in entries], names=signature.names, text=signature.text)
         rows = rows[:N_ORDINARY_ROWS]
-        mixed = (np.take_along_axis(a, rng.integers(len(a), size=(n_rows, a.shape[1])), 0) for a in vars(rows).values())
-        rows, origin = Rows(*mixed), "generated from the model's thresholds (--data gives truer figures)"
+        rows = Rows(_resample_columns(rows.numbers, n_rows, rng), _resample_columns(rows.text, n_rows, rng))
+        origin = f"generated from the model's thresholds ({_USE_REAL_ROWS})"
     else:
         n_text = len(signature.text)
         rows = Rows(rng.normal(size=(n_rows, len(signature.names) - n_text)), np.full((n_rows, n_text), "", object))
-        origin = "of random numbers, since the file has no golden rows (--data gives truer figures)"
+        origin = f"of random numbers, since the file has no golden rows ({_USE_REAL_ROWS})"
     with np.errstate(over="ignore"):
         return Rows(np.ascontiguousarray(rows.numbers, signature.dtype), rows.text), origin
 
 
-def _session(proto: onnx.ModelProto, threads: int, *, plugin: bool) -> Contender:
+def _resample_columns(matrix: Array, n_rows: int, rng: np.random.Generator) -> Array:
+    """Draw from each column independently."""
+    return np.take_along_axis(matrix, rng.integers(len(matrix), size=(n_rows, matrix.shape[1])), 0)
+
+
+def _session(proto: onnx.ModelProto, threads: int, *, plugin: bool) -> _TimedCall:
     signature, session = Signature.of(proto), open_session(proto, threads=threads, plugin=plugin)
-    timed = f"InferenceSession.run on onnxruntime {onnxruntime.__version__}" + " with the kernel library" * plugin
-    return Contender(PLUGIN if plugin else STOCK, timed, signature.feed, partial(session.run, [signature.scores]))
+    timed = f"InferenceSession.run on onnxruntime {onnxruntime.__version__}"
+    if plugin:
+        timed += " with the kernel library"
+    return _TimedCall(PLUGIN if plugin else STOCK, timed, signature.feed, partial(session.run, [signature.scores]))
 
 
-def _predictor(proto: onnx.ModelProto, threads: int) -> Contender:
+def _predictor(proto: onnx.ModelProto, threads: int) -> _TimedCall:
     predictor = Predictor(proto, threads=threads)
-    signature, engine = predictor.signature, "the kernel" if predictor.engine == "kernel" else "onnxruntime"
+    signature = predictor.signature
+    engine = "the kernel" if predictor.engine == "kernel" else "onnxruntime"
     call = predictor.predict if signature.classes is None else predictor.predict_proba
-    timed = f"Predictor.{'predict' if signature.classes is None else 'predict_proba'} on {engine}"
-    return Contender(PREDICTOR, timed, lambda rows: rows if signature.text else rows.numbers, call)
+    timed = f"Predictor.{call.__name__} on {engine}"
+    return _TimedCall(PREDICTOR, timed, lambda rows: rows if signature.text else rows.numbers, call)
 
 
-def _python(given: Given, signature: Signature, trial: Rows) -> Contender:
-    """The model's own method where it has one that takes these rows, and otherwise its parts in turn."""
+def _python(given: Given, signature: Signature, trial: Rows) -> _TimedCall:
+    """The model's predict_proba or predict if that accepts these rows, and otherwise its parts in turn."""
     model, trust = load(given.model, given.trust)
     method = "predict" if signature.classes is None else "predict_proba"
-    numeric = signature.numeric
+    columns = [Column(name, () if name in signature.text else None) for name in signature.names]
 
-    def native(rows: Rows) -> Any:
+    def native(rows: Rows) -> object:
         if not signature.named and not signature.text:
             return rows.numbers
-        text = pd.DataFrame(rows.text, columns=signature.text)
-        return pd.DataFrame(rows.numbers, columns=numeric).join(text.mask(text == ""))[list(signature.names)]
+        return to_frame(columns, rows)
 
     try:
         getattr(model, method)(native(trial))
-        return Contender(PYTHON, f"{type(model).__name__}.{method}", native, getattr(model, method))
+        return _TimedCall(PYTHON, f"{type(model).__name__}.{method}", native, getattr(model, method))
     except Exception:  # it has no such method, or the user's library wants the rows in another form
         source, _ = Given(model, layout=given.layout, missing=given.missing, trust=trust).read()
     if [column.name for column in source.scorer.columns] != list(signature.names):
-        raise TreeLRError("The Python model has other columns than the file. Give the model that it was exported from.")
-    return Contender(PYTHON, "the model's parts, each run by its own library", lambda rows: rows, source.reference)
+        raise TreeLRError("The Python model has other columns than the file. Pass the model that it was exported from.")
+    return _TimedCall(
+        PYTHON, "the model's parts, each run by the library that trained it", lambda rows: rows, source.reference
+    )

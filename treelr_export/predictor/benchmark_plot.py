@@ -1,18 +1,21 @@
-"""A benchmark as a picture."""
+"""A plot of a benchmark's latency and throughput."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from treelr_export.data.atomic import replacing
 from treelr_export.errors import TreeLRError
 from treelr_export.predictor.benchmark import Benchmark
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FORMATS = ("png", "svg", "pdf")
 
 
 def check_plot(path: Path) -> None:
-    """Refuse before anything is timed."""
+    """Raise now, before anything is timed, if the plot could not be drawn."""
     _figure_class()
     if path.suffix.lower()[1:] not in FORMATS:
         raise TreeLRError(f"Cannot tell which format to draw {path} in. End its name with .png, .svg or .pdf.")
@@ -42,7 +45,7 @@ def save_plot(result: Benchmark, path: str | os.PathLike[str]) -> None:
         figure.savefig(draft, format=path.suffix.lower()[1:], dpi=150)
 
 
-def _figure_class() -> Any:
+def _figure_class() -> type["Figure"]:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.metadata import CATEGORY_IDS, Signature
+from treelr_export.graph.outputs import specs_of
 from treelr_export.graph.partition import Partition, split_at_operator
 from treelr_export.graph.protos import ModelProto
 from treelr_export.kernel.packing import engines_of, forcing
@@ -17,8 +18,15 @@ from treelr_export.kernel.runtime import Kernel
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import CategoryIds, Rows
 
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
-def open_session(proto: ModelProto, *, threads: int = 1, plugin: bool = False) -> Any:
+Outputs: TypeAlias = dict[str, Array]
+_TASK_ROWS = 2048  # the fewest rows for which waking another thread pays
+
+
+def open_session(proto: ModelProto, *, threads: int = 1, plugin: bool = False) -> "InferenceSession":
+    """An onnxruntime session on the CPU. `plugin` registers the kernel library."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -37,26 +45,11 @@ def open_session(proto: ModelProto, *, threads: int = 1, plugin: bool = False) -
         ) from error
 
 
-Outputs: TypeAlias = dict[str, Array]
-_TASK_ROWS = 2048  # the fewest that are worth a thread's waking
-
-
-def best_class(scores: Array) -> Array:
-    """The place of each row's first highest score. For two classes `argmax` takes as long as a small model."""
-    best: Array = (
-        scores.argmax(axis=1)
-        if scores.shape[1] != 2 or len(scores) < 128
-        else (scores[:, 1] > scores[:, 0]).astype(np.intp)
-    )
-    return best
-
-
 class _Session:
     def __init__(self, proto: ModelProto, threads: int) -> None:
-        self._session: Any = open_session(proto, threads=threads)
-        self._inputs, self._outputs = (
-            [value.name for value in values] for values in (proto.graph.input, proto.graph.output)
-        )
+        self._session = open_session(proto, threads=threads)
+        self._inputs = [value.name for value in proto.graph.input]
+        self._outputs = [value.name for value in proto.graph.output]
 
     def __call__(self, feed: Outputs) -> Outputs:
         try:
@@ -67,7 +60,9 @@ class _Session:
 
 
 class StockEngine:
-    category_ids: tuple[CategoryIds, ...] = ()  # it takes the labels themselves
+    """onnxruntime without the kernel library, which runs the file's standard operators."""
+
+    category_ids: tuple[CategoryIds, ...] = ()  # none: it takes the strings themselves
 
     def __init__(self, proto: ModelProto, signature: Signature, threads: int) -> None:
         self._signature, self._session = signature, _Session(proto, threads)
@@ -82,14 +77,16 @@ class StockEngine:
 class KernelEngine:
     """The kernel, with onnxruntime for any nodes before and after it."""
 
-    def __init__(self, parts: Partition, signature: Signature, threads: int) -> None:
-        self._signature, self._sums, self._threads = signature, parts.sums, threads
-        self._front, self._tail = (part and _Session(part, threads) for part in (parts.front, parts.tail))
+    def __init__(self, partition: Partition, signature: Signature, threads: int) -> None:
+        self._signature, self._sums, self._threads = signature, partition.sums, threads
+        self._front = _Session(partition.front, threads) if partition.front else None
+        self._tail = _Session(partition.tail, threads) if partition.tail else None
+        self._from_scores = [(spec.name, spec.from_scores) for spec in specs_of(signature) if spec.from_scores]
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
-        self.kernel = Kernel(parts.tables, signature.dtype)
-        self.category_ids, self._read_text = parts.category_ids, parts.read_text
-        self.is_whole_model = parts.front is None and parts.sums == signature.scores
-        if parts.sums == signature.scores and signature.classes and self.kernel.n_outputs != len(signature.classes):
+        self.kernel = Kernel(partition.tables, signature.dtype)
+        self.category_ids, self._read_text = partition.category_ids, partition.read_text
+        self.is_whole_model = partition.front is None and partition.sums == signature.scores
+        if partition.sums == signature.scores and signature.classes and self.kernel.n_outputs != len(signature.classes):
             raise TreeLRError("The kernel tables in this model are damaged (classes). Export the model again.")
 
     def with_tables(self, tables: Array) -> "KernelEngine":
@@ -99,15 +96,15 @@ class KernelEngine:
 
     def __call__(self, rows: Rows) -> Outputs:
         outputs = self._run(rows, tail=True)
-        if self._signature.classes is not None:
-            outputs["label"] = self._signature.labels[best_class(outputs["probabilities"])]
+        for name, compute in self._from_scores:
+            outputs[name] = compute(self._signature, outputs[self._signature.scores])
         return {name: outputs[name] for name in self._signature.outputs}
 
     def scores(self, rows: Rows) -> Array:
         return self._run(rows, tail=self._sums != self._signature.scores)[self._signature.scores]
 
-    def try_scores(self, X: Any) -> Array | None:
-        """The kernel's quick entry, for an array that is too small to share between threads."""
+    def try_scores(self, X: object) -> Array | None:
+        """The kernel's fast path, for an array that is too small to split between threads."""
         return self.kernel.try_scores(X) if type(X) is np.ndarray and X.ndim and len(X) < 2 * _TASK_ROWS else None
 
     def _run(self, rows: Rows, *, tail: bool) -> Outputs:
@@ -120,7 +117,7 @@ class KernelEngine:
 
     def _ids_of(self, text: Array) -> Array:
         if text.dtype == object:
-            return np.column_stack([self.category_ids[place](text[:, place].tolist()) for place in self._read_text])
+            return np.column_stack([self.category_ids[index](text[:, index].tolist()) for index in self._read_text])
         return text if len(self._read_text) == text.shape[1] else text[:, self._read_text]
 
     def _kernel_scores(self, matrix: Array) -> Array:
@@ -129,27 +126,29 @@ class KernelEngine:
             return self.kernel.scores(matrix)
         scores = np.empty((len(matrix), self.kernel.n_outputs), np.float32)
         size = -(-len(matrix) // (n_tasks * 512)) * 512
-        own, *others = (slice(start, start + size) for start in range(0, len(matrix), size))
+        first, *others = (slice(start, start + size) for start in range(0, len(matrix), size))
         pending = [self._pool.submit(self.kernel.fill, matrix[part], scores[part]) for part in others]
-        self.kernel.fill(matrix[own], scores[own])
+        self.kernel.fill(matrix[first], scores[first])
         for task in pending:
             task.result()
         return scores
 
 
 def every_engine(proto: ModelProto) -> dict[str, Callable[[Rows], Outputs]]:
-    """Each path that a row can take through the file, whatever the size of the batch that it is given."""
+    """Each path that a row can take through the file, each forced whatever the batch size."""
     signature = Signature.of(proto)
-    stock, engines = StockEngine(proto, signature, 1), dict[str, Callable[[Rows], Outputs]]()
+    stock = StockEngine(proto, signature, 1)
+    engines: dict[str, Callable[[Rows], Outputs]] = {}
     if signature.tensor_from is None:
         engines["onnxruntime tree operator"] = stock
     else:
         engines["onnxruntime tree operator"] = partial(_in_batches, stock, signature.tensor_from - 1)
         engines["onnxruntime tensor form"] = partial(_repeated, stock, signature.tensor_from)
-    if parts := split_at_operator(proto, signature):
-        kernel = KernelEngine(parts, signature, 1)
+    if partition := split_at_operator(proto, signature):
+        kernel = KernelEngine(partition, signature, 1)
         engines |= {
-            f"kernel {name}": kernel.with_tables(forcing(parts.tables, name)) for name in engines_of(parts.tables)
+            f"kernel {name}": kernel.with_tables(forcing(partition.tables, name))
+            for name in engines_of(partition.tables)
         }
     return engines
 
@@ -160,6 +159,7 @@ def _in_batches(engine: StockEngine, size: int, rows: Rows) -> Outputs:
 
 
 def _repeated(engine: StockEngine, size: int, rows: Rows) -> Outputs:
+    """Score a batch of at least `size` rows, by repeating the rows."""
     if not 0 < len(rows) < size:
         return engine(rows)
     return {name: output[: len(rows)] for name, output in engine(rows[np.arange(size) % len(rows)]).items()}

@@ -1,36 +1,68 @@
-"""Score a Spark DataFrame with an exported file."""
+"""Score a Spark DataFrame with an exported file.
+
+`score` checks the columns on the driver, and sends a `_Task` to the workers. Each worker loads a `Predictor` once,
+and scores Arrow batches with `batch.score_columns`. pyspark is imported only when `score` is called.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from treelr_export.batch import score_columns
 from treelr_export.data.column_names import find_columns, model_columns
-from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
 from treelr_export.model.columns import Rows
 from treelr_export.predictor import Predictor
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
 _INPUT_TYPES = ("boolean", "byte", "short", "integer", "long", "float", "double", "decimal", "string", "void")
 
 
 def score(
-    frame: Any,
+    frame: "DataFrame",
     model: ModelLike,
     *,
     keep: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     threads: int = 1,
-) -> Any:
-    """A DataFrame of the columns in `keep` (by default all of them), followed by the scores.
+) -> "DataFrame":
+    """Score the rows of a Spark DataFrame.
 
-    The model is read on the driver, now, and travels with the job. Its columns are found by name, unless `columns`
-    lists the frame's own in the model's order. `threads` is for each task.
+    Parameters
+    ----------
+    frame : pyspark.sql.DataFrame
+        The rows. The model's columns hold numbers, booleans or text, and null is a missing value.
+    model : str, path, bytes or onnx.ModelProto
+        The exported file. It is read on the driver during this call, and sent with the job.
+    keep : sequence of str, optional
+        The columns to return before the scores. By default, all of them.
+    columns : sequence of str, optional
+        The frame's columns in the model's order. By default, the model's columns are matched by name.
+    threads : int, default=1
+        Threads for each task.
+
+    Returns
+    -------
+    pyspark.sql.DataFrame
+        The kept columns, then `probability_CLASS` and `label`, or `prediction`, and any other outputs of the file.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from treelr_export import to_onnx
+    >>> from treelr_export.spark import score
+    >>> onnx = to_onnx(DecisionTreeRegressor().fit(pd.DataFrame({"age": [20, 60]}), [2.5, 4.5]))
+    >>> frame = spark.createDataFrame([(7, 55), (8, 31)], ["id", "age"])  # doctest: +SKIP
+    >>> score(frame, onnx, keep=["id"]).orderBy("id").collect()  # doctest: +SKIP
+    [Row(id=7, prediction=4.5), Row(id=8, prediction=2.5)]
     """
     from pyspark.sql import DataFrame
     from pyspark.sql.pandas.types import from_arrow_type
@@ -38,13 +70,13 @@ def score(
 
     if not isinstance(frame, DataFrame):
         raise TreeLRError(f"score() takes a Spark DataFrame first, not {type(frame).__name__}. See Predictor.")
-    data = load_model(model).SerializeToString()
-    predictor, fields = _predictor(data, threads), frame.schema.fields
-    own = predictor.signature
+    model_bytes = load_model(model).SerializeToString()
+    predictor, fields = _predictor(model_bytes, threads), frame.schema.fields
+    signature = predictor.signature
     keep = [keep] if isinstance(keep, str) else keep
     kept = list(range(len(fields))) if keep is None else find_columns(keep, frame.columns)
-    read = _model_places(own, frame.columns, columns)
-    for field in (fields[place] for place in read):
+    read = _model_positions(signature, frame.columns, columns)
+    for field in (fields[index] for index in read):
         if field.dataType.typeName() not in _INPUT_TYPES:
             raise TreeLRError(
                 f"Column {field.name!r} is of type {field.dataType.simpleString()}, but the model reads numbers and "
@@ -52,24 +84,27 @@ def score(
             )
 
     sent = sorted({*kept, *read})  # only these cross from the JVM to Python
-    kept_names = tuple(fields[place].name for place in kept)
-    task = _Task(data, threads, tuple(map(sent.index, read)), tuple(map(sent.index, kept)), kept_names)
-    blank = Rows(np.zeros((1, len(own.numeric))), np.full((1, len(own.text)), "", object))
-    added = score_columns(predictor, blank, beside=kept_names)
-    schema = [fields[place] for place in kept] + [StructField(n, from_arrow_type(c.type)) for n, c in added.items()]
-    plain = frame.toDF(*(f"c{place}" for place in range(len(fields))))  # names with dots need no quoting
-    return plain.select(*(f"c{place}" for place in sent)).mapInArrow(task.run, StructType(schema))
+    kept_names = tuple(fields[index].name for index in kept)
+    task = _Task(model_bytes, threads, tuple(map(sent.index, read)), tuple(map(sent.index, kept)), kept_names)
+    sample_row = Rows(np.zeros((1, len(signature.numeric))), np.full((1, len(signature.text)), "", object))
+    added = score_columns(predictor, sample_row, beside=kept_names)
+    schema = [fields[index] for index in kept]
+    schema += [StructField(name, from_arrow_type(column.type)) for name, column in added.items()]
+    renamed = frame.toDF(*(f"c{index}" for index in range(len(fields))))  # names with dots need no quoting
+    return renamed.select(*(f"c{index}" for index in sent)).mapInArrow(task.run, StructType(schema))
 
 
-def _model_places(signature: Signature, found: Sequence[str], columns: Sequence[str] | None) -> list[int]:
+def _model_positions(signature: Signature, frame_columns: Sequence[str], columns: Sequence[str] | None) -> list[int]:
     if columns is None:
         try:
-            return model_columns(signature.names, found, named=signature.named)
+            return model_columns(signature.names, frame_columns, named=signature.named)
         except TreeLRError as error:
-            raise TreeLRError(f"{error} Or list the model's columns, in its order, as columns=[...].") from error
+            raise TreeLRError(
+                f"{error.message} Or list the model's columns, in its order, as columns=[...]."
+            ) from error
     if len(columns) != len(signature.names):
         raise TreeLRError(f"The model reads {len(signature.names)} columns, but columns= lists {len(columns)}.")
-    return find_columns(columns, found)
+    return find_columns(columns, frame_columns)
 
 
 @lru_cache(maxsize=2)
@@ -80,7 +115,7 @@ def _predictor(model: bytes, threads: int) -> Predictor:
 
 @dataclass(frozen=True)
 class _Task:
-    """What a worker needs. Places are among the columns that were sent."""
+    """What a worker needs. `read` and `kept` are positions among the columns that were sent."""
 
     model: bytes
     threads: int
@@ -88,15 +123,11 @@ class _Task:
     kept: tuple[int, ...]
     kept_names: tuple[str, ...]
 
-    def run(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         predictor = _predictor(self.model, self.threads)
-        own = predictor.signature
+        names = predictor.signature.names
         for batch in batches:
-            features = pa.RecordBatch.from_arrays([batch.column(place) for place in self.read], own.names)
-            added = score_columns(
-                predictor,
-                to_rows(features, names=own.names, text=own.text, ids=predictor.category_ids),
-                beside=self.kept_names,
-            )
-            kept = [batch.column(place) for place in self.kept]
+            features = pa.RecordBatch.from_arrays([batch.column(index) for index in self.read], names)
+            added = score_columns(predictor, features, beside=self.kept_names)
+            kept = [batch.column(index) for index in self.kept]
             yield pa.RecordBatch.from_arrays([*kept, *added.values()], [*self.kept_names, *added])

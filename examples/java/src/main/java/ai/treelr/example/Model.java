@@ -77,7 +77,7 @@ final class Model implements AutoCloseable {
   float[] score(Batch batch) throws OrtException {
     if (batch.numbers().length != (long) batch.rows() * layout.numbers().size()
         || batch.text().length != (long) batch.rows() * layout.text().size()) {
-      throw new IllegalArgumentException("The batch does not hold one cell for each row and column of the layout");
+      throw new IllegalArgumentException("The batch does not hold one value for each row and column of the layout");
     }
     if (batch.rows() == 0) {
       return new float[0];
@@ -146,7 +146,7 @@ final class Model implements AutoCloseable {
     List<JsonElement> rows = versioned(metadata, "treelr.golden", GOLDEN_VERSION).getAsJsonArray("rows").asList();
     Map<String, Object> cells = new HashMap<>();
     Batch batch = new Batch(rows.size(), layout);
-    for (int index = 0; index < rows.size(); index++) { // each holds the cells that differ from the row before
+    for (int index = 0; index < rows.size(); index++) { // each holds the values that differ from the row before
       for (var entry : rows.get(index).getAsJsonObject().getAsJsonObject("set").entrySet()) {
         JsonElement cell = entry.getValue();
         if (cell.isJsonNull()) {

@@ -30,7 +30,7 @@ public record Rows(List<Map<String, Object>> records, Scorer.Layout layout) {
     for (String line : lines.subList(1, lines.size())) {
       String[] cells = line.split("\t", -1);
       if (cells.length != header.size()) {
-        throw new IllegalArgumentException("Row " + (records.size() + 1) + " has not one cell for each column");
+        throw new IllegalArgumentException("Row " + (records.size() + 1) + " does not have one cell for each column");
       }
       Map<String, Object> record = new HashMap<>();
       layout.numbers().forEach(name -> record.put(name, number(cells[places.get(name)], name)));

@@ -33,7 +33,7 @@ public final class Scorer implements AutoCloseable {
 
   /**
    * @param kernelLibrary from {@code treelr-export kernel}, or null for stock onnxruntime
-   * @param layout null for the first model's own
+   * @param layout null for the first model's columns
    */
   public record Options(Path kernelLibrary, Layout layout, Fill fill, int threadsPerCall) {
     public Options(Path kernelLibrary) {
