@@ -1,4 +1,4 @@
-"""Random hand-built models, which need no training library."""
+"""Hand-built models for the parity tests, which need no training library."""
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from treelr_export.model.scorer import Scorer
 from treelr_export.readers.source import ReferenceOutput, Source
 
 
-def random_tree(rng, depth, n_features, draw_cuts):
+def full_tree(rng, depth, n_features, draw_thresholds):
     n_splits, nodes = 2**depth - 1, np.arange(2 ** (depth + 1) - 1)
-    thresholds = [np.unique(draw_cuts()) for _ in nodes]
+    thresholds = [np.unique(draw_thresholds()) for _ in nodes]
     return Tree(
         left=np.where(nodes < n_splits, 2 * nodes + 1, -1),
         right=np.where(nodes < n_splits, 2 * nodes + 2, -1),
@@ -25,15 +25,16 @@ def random_tree(rng, depth, n_features, draw_cuts):
     )
 
 
-def random_scorer(seed=0, *, n_trees=8, depth=4, n_columns=5, dtype="float64"):
+def full_tree_classifier(seed=0, *, n_trees=8, depth=4, n_columns=5, dtype="float64"):
+    """Complete trees with distinct thresholds and inexact leaf values, so a fault can be planted at a known depth."""
     rng = np.random.default_rng(seed)
-    trees = [random_tree(rng, depth, n_columns, lambda: rng.normal(size=1)) for _ in range(n_trees)]
+    trees = [full_tree(rng, depth, n_columns, lambda: rng.normal(size=1)) for _ in range(n_trees)]
     forest = build_forest([Feature(i) for i in range(n_columns)], trees)
     return Scorer(tuple(Column(f"c{i}") for i in range(n_columns)), forest, np.zeros(1), LOGISTIC, (0, 1), dtype)
 
 
 class Misread:
-    """A model whose library computes `truth`, and which we read as `reading`."""
+    """A model whose reference model computes `truth`, and which is converted to `reading`."""
 
     def __init__(self, truth, reading=None, *, scored=None, rounded=np.float64):
         self.truth, self.reading, self.scored, self.rounded = truth, reading or truth, scored, rounded

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.export.forests import random_scorer, random_tree
+from tests.export.forests import full_tree, full_tree_classifier
 from treelr_export.export.parity.edge_rows import EdgeRows, edge_rows
 from treelr_export.model import evaluate
 from treelr_export.model.columns import Column, encode
@@ -30,9 +30,9 @@ def tangled_scorer(seed):
     rng = np.random.default_rng(seed)
     features = [Feature(0), Feature(0, (0.0, 1.0)), Feature(1), Feature(2)]
     pool = [-1.5, 0.0, 0.1, 1.0, 2.0, np.inf]
-    trees = [random_tree(rng, 5, 4, lambda: rng.choice(pool, rng.choice([1, 1, 3]))) for _ in range(3)]
+    trees = [full_tree(rng, 5, 4, lambda: rng.choice(pool, rng.choice([1, 1, 3]))) for _ in range(3)]
     columns = Column("a"), Column("b"), Column("t", ("x", "y", "z", "w"))
-    return replace(random_scorer(n_columns=3), columns=columns, forest=build_forest(features, trees))
+    return replace(full_tree_classifier(n_columns=3), columns=columns, forest=build_forest(features, trees))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -55,14 +55,14 @@ def test_rows_reach_all_that_an_exhaustive_search_reaches(seed, dtype):
         if x is None:
             return True
         values = [-1, 0, 1, 2, 3] if forest.features[forest.feature[split]].column == 2 else numbers[1:]
-        splits = [np.searchsorted(values, cut, "right") for cut in forest.thresholds_of(split)]
+        splits = [np.searchsorted(values, threshold, "right") for threshold in forest.thresholds_of(split)]
         return any(values.index(x) in (above - 1, above) for above in splits)
 
     assert {visit for visit in visits(forest, everything) if matters(*visit)} <= visits(forest, matrix)
 
 
 def test_rows_are_the_same_every_time_and_fit_the_input_type():
-    scorer = random_scorer()
+    scorer = full_tree_classifier()
     first, second = edge_rows(scorer, "float32"), edge_rows(scorer, "float32")
     assert first.numbers.dtype == np.float32
     assert first.numbers.tobytes() == second.numbers.tobytes()
@@ -70,7 +70,7 @@ def test_rows_are_the_same_every_time_and_fit_the_input_type():
 
 
 def test_one_row_serves_many_targets():
-    generator = EdgeRows(random_scorer(n_trees=30, depth=5, n_columns=30), "float64")
+    generator = EdgeRows(full_tree_classifier(n_trees=30, depth=5, n_columns=30), "float64")
     n_rows = sum(map(len, generator.blocks()))
     coverage = generator.coverage()
     assert coverage.is_complete
@@ -78,7 +78,7 @@ def test_one_row_serves_many_targets():
 
 
 def test_past_the_budget_the_coverage_is_measured():
-    scorer = random_scorer(n_trees=20, depth=8)
+    scorer = full_tree_classifier(n_trees=20, depth=8)
     generator = EdgeRows(scorer, "float64", max_rows=100)
     matrix = np.concatenate(list(generator.blocks()))
     coverage = generator.coverage()
@@ -86,23 +86,23 @@ def test_past_the_budget_the_coverage_is_measured():
     assert 0 < coverage.leaves[0] <= len(np.unique(evaluate.leaves(scorer.forest, matrix))) < coverage.leaves[1]
 
 
-def test_every_label_is_tried_and_weighted_numbers_stay_plausible():
-    scorer, one = random_scorer(n_columns=2), np.ones(1)
-    labels = tuple(f"user{i}" for i in range(3000))
+def test_every_category_is_tried_and_weighted_numbers_stay_plausible():
+    scorer, one = full_tree_classifier(n_columns=2), np.ones(1)
+    categories = tuple(f"user{i}" for i in range(3000))
     terms = (
         CategoryTerm(2, np.arange(3000.0), np.zeros((3000, 1)), one, one),
         NumberTerm(3, one * 1e-6, one * np.nan),  # a standardized time stamp
     )
-    scorer = replace(scorer, columns=(*scorer.columns, Column("user", labels), Column("at")), terms=terms)
+    scorer = replace(scorer, columns=(*scorer.columns, Column("user", categories), Column("at")), terms=terms)
     scorer = replace(scorer, bias=one * -1700)
     rows = edge_rows(scorer)
-    assert set(rows.text[:, 0]) == {*labels, "", "987654321"}
+    assert set(rows.text[:, 0]) == {*categories, "", "987654321"}
     assert not np.isinf(rows.numbers[:, 2]).any()
     scores = evaluate.scores(scorer, encode(scorer.columns, rows))[:, 1]
     assert np.mean((scores > 1e-3) & (scores < 1 - 1e-3)) > 0.9
 
 
 def test_trees_of_one_leaf_need_no_targets():
-    generator = EdgeRows(random_scorer(depth=0), "float32")
+    generator = EdgeRows(full_tree_classifier(depth=0), "float32")
     assert sum(map(len, generator.blocks())) > 0
     assert generator.coverage().leaves == (8, 8)

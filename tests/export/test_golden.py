@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.export.forests import Misread, random_scorer
+from tests.export.forests import Misread, full_tree_classifier
 from treelr_export import Predictor, TreeLRError, to_onnx
-from treelr_export.export.golden import read_golden
+from treelr_export.graph.metadata import read_golden
 from treelr_export.model.columns import Column
 from treelr_export.model.scorer import CategoryTerm, NumberTerm
 from treelr_export.predictor.inspect import golden_entries, metadata
@@ -16,7 +16,7 @@ from treelr_export.predictor.inspect import golden_entries, metadata
 
 @pytest.fixture(scope="module")
 def proto():
-    scorer, one = random_scorer(n_columns=6), np.ones(1)
+    scorer, one = full_tree_classifier(n_columns=6), np.ones(1)
     site = CategoryTerm(7, np.arange(3.0), np.array([[0.5], [-0.5], [0.2]]), 0 * one, one)
     columns = (*scorer.columns, Column("price"), Column("site", ("a", "b", "🙂")))
     return to_onnx(Misread(replace(scorer, columns=columns, terms=(NumberTerm(6, one, one), site))))
@@ -49,13 +49,13 @@ def test_one_column_rounded_to_float32_fails(passes, column):
     assert not passes(lambda frame: frame.assign(**{column: frame[column].astype("float32").astype("float64")}))
 
 
-def test_missing_sent_as_zero_and_a_mangled_label_fail(passes):
+def test_missing_sent_as_zero_and_a_mangled_category_fail(passes):
     assert not passes(lambda frame: frame.fillna({f"c{i}": 0 for i in range(6)}))
     assert not passes(lambda frame: frame.replace("🙂", "??"))
 
 
 def test_golden_rows_hold_nothing_of_the_users_rows_and_can_be_left_out():
-    model, X = Misread(random_scorer()), np.full((3, 5), 0.123456)
+    model, X = Misread(full_tree_classifier()), np.full((3, 5), 0.123456)
     assert to_onnx(model, X).SerializeToString() == to_onnx(model).SerializeToString()
     assert golden_entries(to_onnx(model, golden=False)) == []
 

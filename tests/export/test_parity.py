@@ -1,4 +1,4 @@
-"""Faults are planted in our reading of a model, or in the graph, and parity must find each."""
+"""Faults are planted in the converted model, or in the graph, and parity must find each."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.export.forests import Misread, random_scorer
+from tests.export.forests import Misread, full_tree_classifier
 from treelr_export import ParityError, Predictor, TreeLRError, to_onnx, verify
 from treelr_export.export import pipeline as export
 from treelr_export.export.pipeline import export_model
@@ -15,7 +15,7 @@ from treelr_export.model.columns import Column
 from treelr_export.model.link import IDENTITY, Interpolate
 from treelr_export.model.scorer import CategoryTerm, NumberTerm
 
-SCORER = random_scorer(n_trees=10, depth=3, n_columns=8)
+SCORER = full_tree_classifier(n_trees=10, depth=3, n_columns=8)
 DEEP_SPLITS = SCORER.forest.levels[-1][[0, 13, 39]]
 
 
@@ -35,7 +35,9 @@ def test_a_faithful_export_passes_on_every_engine():
 @pytest.mark.parametrize("toward", [-np.inf, np.inf])
 @pytest.mark.parametrize("split", DEEP_SPLITS)
 def test_a_threshold_one_ulp_off_is_caught(split, toward):
-    reading = changed(SCORER, "thresholds", SCORER.forest.threshold_start[split], lambda cut: np.nextafter(cut, toward))
+    reading = changed(
+        SCORER, "thresholds", SCORER.forest.threshold_start[split], lambda threshold: np.nextafter(threshold, toward)
+    )
     with pytest.raises(ParityError, match=rf"other leaves(.|\n)* tree {SCORER.forest.tree_of_node[split]} .*\n  c0="):
         to_onnx(Misread(SCORER, reading))
 
@@ -52,7 +54,7 @@ def test_one_wrong_weight_is_caught(leaf):
         to_onnx(Misread(SCORER, changed(SCORER, "values", leaf, lambda value: value + 0.001)))
 
 
-def test_one_wrong_label_among_thousands_is_caught():
+def test_one_wrong_category_among_thousands_is_caught():
     column, zero = Column("user", tuple(f"u{i}" for i in range(5000))), np.zeros(1)
     term = CategoryTerm(8, np.arange(5000.0), np.zeros((5000, 1)), zero, zero)
     truth = replace(SCORER, columns=(*SCORER.columns, column), terms=(term,))
@@ -69,7 +71,7 @@ def test_a_small_probability_is_held_to_the_relative_bound(rounded):
         to_onnx(Misread(rare, replace(rare, bias=np.array([-20.01])), rounded=rounded))
 
 
-def test_the_relative_bound_gives_way_where_the_library_subtracts_in_float32():
+def test_the_relative_bound_is_relaxed_where_the_library_subtracts_in_float32():
     class Float32Library(Misread):
         def reference(self, rows):
             output = super().reference(rows)
@@ -111,7 +113,7 @@ def test_a_number_where_python_gives_nan_is_caught():
 def test_rows_on_which_python_raises_are_counted_apart():
     parity = export_model(Misread(SCORER, scored=lambda matrix: np.isfinite(matrix).all(axis=1))).parity
     assert 0 < parity.n_unscored < parity.n_generated_rows
-    assert f"Python gives no score for {parity.n_unscored} of the rows" in str(parity)
+    assert f"raises or returns NaN on {parity.n_unscored} of the rows" in str(parity)
 
 
 def test_a_model_that_scores_no_row_is_not_said_to_pass():
@@ -147,7 +149,7 @@ def test_a_steep_calibration_curve_exports():
     assert result.parity.worst_error < 1e-5
 
 
-def test_a_library_whose_own_rounding_passes_the_bound_fails_with_the_reason():
+def test_a_library_whose_rounding_exceeds_the_bound_fails_with_the_reason():
     ramp = Interpolate((np.array([0.0, 1e-4]),), (np.array([0.2, 0.8]),))
     flat = SCORER.forest.with_values(SCORER.forest.values * 1e-5)
     reading = replace(SCORER, forest=flat, link=(ramp, "complement"), dtype="float32")
@@ -155,14 +157,14 @@ def test_a_library_whose_own_rounding_passes_the_bound_fails_with_the_reason():
         to_onnx(Misread(replace(reading, bias=np.array([1e-7])), reading))
 
 
-def test_float32_input_is_refused_where_it_would_change_a_label():
+def test_float32_input_is_refused_where_it_would_change_a_category():
     lightgbm, zero = pytest.importorskip("lightgbm"), np.zeros(1)
     term = CategoryTerm(2, np.array([1.0, 2.0**24 + 1]), np.ones((2, 1)), zero, zero)
     ids = pd.DataFrame({"c2": pd.Categorical(2**30 + np.arange(400) % 4)})
     trees = lightgbm.LGBMClassifier(n_estimators=2, n_jobs=1, verbose=-1).fit(ids, np.arange(400) % 2)
     for model in (trees, Misread(replace(SCORER, terms=(term,)))):
         to_onnx(model)
-        with pytest.raises(TreeLRError, match="Column 'c2' has category labels that float32 cannot hold"):
+        with pytest.raises(TreeLRError, match=r"Column 'c2' has categor.* that float32 cannot hold"):
             to_onnx(model, dtype="float32")
 
 
@@ -173,7 +175,7 @@ def test_regression_is_bound_by_the_scale_of_its_outputs():
         to_onnx(Misread(prices, changed(prices, "values", 3, lambda value: value + 200)))
 
 
-def test_with_float32_input_the_judge_gets_those_values_as_float64():
+def test_with_float32_input_the_reference_model_gets_those_values_as_float64():
     class Watching(Misread):
         def reference(self, rows):
             assert rows.numbers.dtype == np.float64
@@ -188,7 +190,7 @@ def test_verify_refuses_a_file_of_another_model_even_where_the_scores_agree():
     proto = to_onnx(Misread(SCORER))
     assert verify(Misread(SCORER), proto).coverage.is_complete
     with pytest.raises(ParityError, match=r"other scores(.|\n)*exported from another model"):
-        verify(Misread(random_scorer(1, n_columns=8)), proto)
+        verify(Misread(full_tree_classifier(1, n_columns=8)), proto)
     with pytest.raises(ParityError, match=r"another model.* though they agree"):
         verify(Misread(changed(SCORER, "values", 0, lambda value: value + 2e-6)), proto)
 

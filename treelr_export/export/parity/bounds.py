@@ -1,4 +1,4 @@
-"""How far a score may lie from the library's."""
+"""The tolerances: how far an exported score may differ from the original model's."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,19 @@ from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.link import Branches, Interpolate, Link, Step
 from treelr_export.model.scorer import Scorer
 
-ABSOLUTE = 1e-5  # of a probability; of the outputs' scale in regression
-RELATIVE = 1e-4  # of a probability
-UNDERFLOW = 1e-30  # float32 holds little below this
-FLOAT32_DRIFT = 1e-3  # the most that a library's float32 sums are believed to move a probability, relatively
+ABSOLUTE = 1e-5  # for a probability; in regression it is multiplied by the scale of the predictions
+RELATIVE = 1e-4  # for a probability
+UNDERFLOW = 1e-30  # float32 loses relative precision not far below this
+FLOAT32_DRIFT = 1e-3  # the largest relative error in a probability that is attributed to a library's float32 sums
 FLOAT64_CANCELLATION = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
+    """The tolerance of each score of one model."""
+
     scorer: Scorer
-    scale: Floats | None  # (n_targets,) in regression
+    scale: Floats | None  # (n_targets,); the 95th percentile of the absolute predictions, or None for a classifier
 
     @classmethod
     def of(cls, scorer: Scorer, ordinary: Floats) -> "Bounds":
@@ -32,39 +34,42 @@ class Bounds:
         return any(isinstance(step, Interpolate) for step in _steps(self.scorer.link))
 
     def around(self, expected: Floats, allowance: Floats | float = 0.0) -> Floats:
+        """The tolerance of each expected score. `allowance` is added to the relative bound only."""
         if self.scale is not None:
             return ABSOLUTE * np.fmax(self.scale, np.abs(expected)) + UNDERFLOW
         relative = np.fmin(RELATIVE * np.abs(expected) + allowance + UNDERFLOW, ABSOLUTE)
         return np.where(expected == 0, ABSOLUTE, relative)
 
     def library_noise(self, library: Array, exact: Floats) -> Floats:
-        """The library's own rounding error, by which the relative bound gives way. The absolute one never does.
+        """The library's rounding error, which is added to the relative bound but never to the absolute one.
 
-        It is the distance from float64 arithmetic, but only as far as rounding explains it: a library loses digits
+        It is the distance from float64 arithmetic, capped at what rounding can explain: a library loses digits
         where it subtracts, as in `1 - p` and between the points of a calibration curve, and where it sums in float32.
         """
-        steps, in_float32 = _steps(self.scorer.link), "float32" in (library.dtype.name, self.scorer.dtype)
+        steps = _steps(self.scorer.link)
+        drift = FLOAT32_DRIFT if "float32" in (library.dtype.name, self.scorer.dtype) else 0.0
         subtracts = np.full(exact.shape[1], self.interpolates or "complement" in steps[:-1])
         subtracts[0] |= "complement" in steps
-        explained = np.where(subtracts, ABSOLUTE, FLOAT32_DRIFT * np.abs(exact) * in_float32)
-        noise: Floats = np.fmin(np.abs(library - exact), explained) + FLOAT64_CANCELLATION * subtracts
+        explained = np.where(subtracts, ABSOLUTE, drift * np.abs(exact))
+        noise: Floats = np.fmin(np.abs(library - exact), explained) + np.where(subtracts, FLOAT64_CANCELLATION, 0)
         return noise
 
 
 def _steps(link: Link) -> list[Step]:
-    """With the steps inside any branches."""
+    """The link's steps, including those nested in branches."""
     inner = [step for outer in link if isinstance(outer, Branches) for part in outer.links for step in _steps(part)]
     return [*inner, *link]
 
 
 def distance(scores: Array, expected: Floats) -> Floats:
-    """NaN is infinitely far from any number, and matches only NaN."""
+    """The absolute difference. NaN is infinitely far from any number, and matches only NaN."""
     with np.errstate(invalid="ignore", over="ignore"):
         same = (scores == expected.astype(scores.dtype)) & np.isinf(scores) | np.isnan(scores) & np.isnan(expected)
         return np.where(same, 0, np.nan_to_num(np.abs(scores - expected), nan=np.inf, posinf=np.inf))
 
 
 def margin_bounds(expected: Floats) -> Floats:
+    """Relative to the largest of the margin, the median margin and 1."""
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
     bounds: Floats = RELATIVE * np.maximum(sizes, np.maximum(np.median(sizes, axis=0), 1))
     return bounds
