@@ -35,7 +35,7 @@ def compare(
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Compare LR, trees alone, the textbook GBDT+LR recipes and our default on a table, and write an HTML report.
+    """Compare LR, trees alone, the textbook GBDT+LR recipes and the default model on a table, and write an HTML report.
 
     With --time, the report also replays the table in order, with a frozen, an updated and a retrained model.
 
@@ -61,15 +61,16 @@ def compare(
 
     with progress("Reading the table") as update:
         from treelr_export.data.atomic import replacing
-        from treelr_export.training.compare import experiment as run
-        from treelr_export.training.compare import page
+        from treelr_export.training.compare import experiment, page
         from treelr_export.training.dataset import TableOptions, read_prepared
 
         if output is None and path.exists() and not page.is_report(path):
             raise TreeLRError(f"{path} exists, and `compare` did not write it. Name the output with -o.")
         table = read_prepared(rows, TableOptions(target, ids, drop, keep, positive, time, task), header=header)
-        with replacing(path) as draft:  # a place that cannot be written fails before the training, not after
-            result = run.compare(table, groups=group, max_rows=max_rows, seed=seed, threads=threads, progress=update)
+        with replacing(path) as draft:  # a path that cannot be written fails before the training, not after
+            result = experiment.compare(
+                table, groups=group, max_rows=max_rows, seed=seed, threads=threads, progress=update
+            )
             draft.write_text(page.render(result), "utf-8", "replace")
     show(result, json)
     note(f"Wrote {path}")

@@ -1,13 +1,19 @@
 import json
+import math
 from html.parser import HTMLParser
+from types import SimpleNamespace
+from xml.etree.ElementTree import tostring
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 from treelr_export.cli.main import run
 
-from treelr_export.training.compare import page
+from treelr_export.training.compare import page, plots
 from treelr_export.training.compare.experiment import compare
+from treelr_export.training.compare.quality import Estimate
+from treelr_export.training.compare.result import Ablation
 from treelr_export.training.dataset import TableOptions, read_prepared
 
 MODELS = ["LR", "Trees alone", "RF+LR", "GBDT+LR", "XGBoost+LR", "TreeLR (default)"]
@@ -50,50 +56,68 @@ def clicks(tmp_path, monkeypatch):
 def test_a_binary_table_over_time_gives_json_and_a_page_that_keeps_text_as_text(clicks, tmp_path, capsys):
     options = ["--positive", MARKUP_LABEL, "--time", "day", "--group", "<u>money=*price*", "--threads", "1", "--json"]
     assert run(["compare", clicks, "--target", "y", *options]) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert [model["name"] for model in found["models"]] == MODELS and found["notes"] == []
-    assert found["classes"] == ["no", MARKUP_LABEL] and (found["n_train_rows"], found["n_test_rows"]) == (192, 48)
-    assert all(model["figures"]["auc"]["value"] > 0.75 for model in found["models"])
-    assert [size["n_trees"] for size in found["sizes"]] == [1, 4, 16, 64, 256]
-    assert found["sizes"][2]["trees_alone"] < found["sizes"][0]["trees_alone"]
-    assert found["importances"][0]["column"] == MARKUP_NAME
-    assert max(found["importances"], key=lambda one: one["gain"])["column"] == MARKUP_NAME
-    assert found["ablations"][0]["against_default"]["low"] > 0
-    assert {"frozen", "retrained"} < set(found["replay"]["ne"])
+    result = json.loads(capsys.readouterr().out)
+    assert [model["name"] for model in result["models"]] == MODELS and result["notes"] == []
+    assert result["classes"] == ["no", MARKUP_LABEL] and (result["n_train_rows"], result["n_test_rows"]) == (192, 48)
+    assert all(model["figures"]["auc"]["value"] > 0.75 for model in result["models"])
+    assert [size["n_trees"] for size in result["sizes"]] == [1, 4, 16, 64, 256]
+    assert result["sizes"][2]["trees_alone"] < result["sizes"][0]["trees_alone"]
+    assert result["importances"][0]["column"] == MARKUP_NAME
+    assert max(result["importances"], key=lambda entry: entry["gain"])["column"] == MARKUP_NAME
+    assert result["ablations"][0]["against_default"]["low"] > 0
+    assert {"frozen", "retrained"} < set(result["replay"]["ne"])
 
     shown = Page((tmp_path / "report.html").read_text())
     assert shown.plots == [
-        *("NE against the default", "ROC curves", "ROC curves, top left", "Calibration, by tenths of the rows"),
+        *("NE against the default", "ROC curves", "ROC curves, top left", "Calibration, by decile"),
         *("NE against the number of trees", "Latency against the number of trees", "Cumulative importance"),
         *("Change in NE without the group", "NE over time", "NE against the frozen model"),
         "NE against the age of the model",
     ]
-    assert {MARKUP_NAME, MARKUP_LABEL, "<u>money"} <= set(shown.texts)
+    assert {"Model", MARKUP_NAME, MARKUP_LABEL, "<u>money"} <= set(shown.texts)
     assert not shown.tags & {"b", "i", "u", "script", "link", "img"}
-    assert not any(name in ("src", "href") or "nan" in value for name, value in shown.attributes)
+    assert not any(name == "src" or "nan" in value for name, value in shown.attributes)
+    ids = [value for name, value in shown.attributes if name == "id"]
+    assert len(ids) == len(set(ids))
+    assert {value for name, value in shown.attributes if name.endswith("href")} <= {f"#{name}" for name in ids}
+    assert not any("mathdefault" in text for text in shown.texts)
     assert page.is_report(tmp_path / "report.html")
 
 
-def test_a_regression_table_is_judged_by_rmse(tmp_path):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "estimate", [Estimate(0.1, 0.0, 0.2), Estimate(0, 0, 0), Estimate(math.nan, math.nan, math.nan)]
+)
+def test_names_in_a_plot_stay_text_whatever_the_users_matplotlib_settings(estimate):
+    names = ["$x$", r"$\nope{$", r"a\$b", "<script>", "</svg>&amp;", "]]>-->", "_first", "日本語"]
+    ablations = [Ablation(name, (), estimate, estimate) for name in [*names, "bell\a"]]
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
+        figure = plots.ablations(SimpleNamespace(ablations=ablations, loss_name="NE"))
+        assert matplotlib.rcParams["text.usetex"]
+    shown = Page(tostring(figure, "unicode", "html"))
+    assert {*names, "bell "} <= set(shown.texts) and "script" not in shown.tags
+
+
+def test_a_regression_table_is_ranked_by_rmse(tmp_path):
     table = read_prepared(write_table(tmp_path / "rows.csv", lambda score: 1000 * score), TableOptions("y", time="day"))
-    found = compare(table, max_rows=100, threads=1)
-    assert found.n_train_rows == 100 and 700 < found.models[-1].figures["rmse"].value < 1500
-    text = str(found)
+    result = compare(table, max_rows=100, threads=1)
+    assert result.n_train_rows == 100 and 700 < result.models[-1].figures["rmse"].value < 1500
+    text = str(result)
     assert (
         "RMSE against default" in text and "sampled from 192" in text and "online updates are for classifiers" in text
     )
-    assert not any("ROC" in title or "NE" in title for title in Page(page.render(found)).plots)
+    assert not any("ROC" in title or "NE" in title for title in Page(page.render(result)).plots)
 
 
 def test_several_classes_are_reported_one_by_one(tmp_path):
     path = write_table(
         tmp_path / "rows.csv", lambda score: np.array(["low", "mid", "top"])[np.digitize(score, [-1, 1])], 90
     )
-    found = compare(read_prepared(path, TableOptions("y")), threads=1)
-    assert [one.label for one in found.models[-1].classes] == ["low", "mid", "top"]
-    assert "3 classes" in str(found) and "Recall by class" in str(found) and "Columns not used: day" in str(found)
-    assert "too few to trust the figures" in found.notes[0]
-    assert "ROC curves, top left" in Page(page.render(found)).plots
+    result = compare(read_prepared(path, TableOptions("y")), threads=1)
+    assert [entry.label for entry in result.models[-1].classes] == ["low", "mid", "top"]
+    assert "3 classes" in str(result) and "Recall by class" in str(result) and "Columns not used: day" in str(result)
+    assert "too few to trust the figures" in result.notes[0]
+    assert "ROC curves, top left" in Page(page.render(result)).plots
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,7 @@ from sklearn import metrics as sk
 from treelr_export.errors import TreeLRError
 from treelr_export.model.columns import Column, Rows
 from treelr_export.training.compare import quality
-from treelr_export.training.compare.groups import parse_groups
-from treelr_export.training.compare.importance import cumulative, permutation_rises
-from treelr_export.training.compare.plots import Axis
+from treelr_export.training.compare.importance import cumulative, parse_groups, permutation_importance
 from treelr_export.training.metrics import log_loss
 
 
@@ -26,29 +24,35 @@ def jackknife(y):
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_figures_equal_scikit_learns(n_classes):
     y, p = sample(0, n_classes=n_classes)
-    found = quality.figures(jackknife(y), p)
+    result = quality.figures(jackknife(y), p)
     auc = sk.roc_auc_score(y, p[:, 1] if n_classes == 2 else p, multi_class="ovr")
-    assert found["auc"].value == pytest.approx(auc)
-    assert found["log_loss"].value == pytest.approx(sk.log_loss(y, p))
-    assert found["accuracy"].value == pytest.approx(sk.accuracy_score(y, p.argmax(axis=1)))
-    assert all(one.low < one.value < one.high for one in found.values())
+    assert result["auc"].value == pytest.approx(auc)
+    assert result["log_loss"].value == pytest.approx(sk.log_loss(y, p))
+    assert result["accuracy"].value == pytest.approx(sk.accuracy_score(y, p.argmax(axis=1)))
+    assert all(entry.low < entry.value < entry.high for entry in result.values())
     curve = quality.roc(y, p)
     assert sk.auc(curve.x, curve.y) == pytest.approx(auc, abs=2e-3)
     classes = quality.by_class(y, p, "abc"[:n_classes])
-    assert [one.recall for one in classes] == pytest.approx(sk.recall_score(y, p.argmax(axis=1), average=None))
+    assert [entry.recall for entry in classes] == pytest.approx(sk.recall_score(y, p.argmax(axis=1), average=None))
 
 
-def test_regression_figures_equal_scikit_learns():
+def test_regression_figures_equal_their_definitions():
     y, predicted = np.arange(50.0), np.arange(50.0) + np.sin(np.arange(50))
-    found = quality.figures(jackknife(y), predicted[:, None])
-    expected = [f(y, predicted) for f in (sk.root_mean_squared_error, sk.mean_absolute_error, sk.r2_score)]
-    assert [one.value for one in found.values()] == pytest.approx(expected)
+    result = quality.figures(jackknife(y), predicted[:, None])
+    error = y - predicted
+    expected = [np.sqrt(np.mean(error**2)), np.abs(error).mean(), 1 - np.mean(error**2) / y.var()]
+    assert [entry.value for entry in result.values()] == pytest.approx(expected)
+
+
+def test_r2_of_a_constant_target_is_undefined():
+    y = np.ones(40)
+    assert math.isnan(quality.figures(jackknife(y), y[:, None])["r2"].value)
 
 
 def test_intervals_cover_the_truth_about_95_times_in_100():
     truth = 0.5  # the mean entropy of a uniform probability
     estimates = [jackknife(y).estimate(log_loss, p) for y, p in map(sample, range(200))]
-    assert 0.91 <= np.mean([one.low <= truth <= one.high for one in estimates]) <= 0.99
+    assert 0.91 <= np.mean([entry.low <= truth <= entry.high for entry in estimates]) <= 0.99
 
 
 def test_a_paired_change_is_resolved_where_the_intervals_overlap():
@@ -60,8 +64,8 @@ def test_a_paired_change_is_resolved_where_the_intervals_overlap():
 
 def test_test_rows_of_one_class_give_no_figure_rather_than_a_wrong_one():
     y, p = np.zeros(40, int), sample(0, 40)[1]
-    found = quality.figures(jackknife(y), p)
-    assert all(math.isnan(found[key].value) for key in ("auc", "ne", "calibration"))
+    result = quality.figures(jackknife(y), p)
+    assert all(math.isnan(result[key].value) for key in ("auc", "ne", "calibration"))
     assert quality.roc(y, p).x == ()
 
 
@@ -78,9 +82,9 @@ def test_shuffling_raises_the_loss_only_for_columns_that_are_read():
     def score(rows):
         return rows.numbers[:, 1:] + (rows.text == "a")
 
-    columns = [Column("unread"), Column("label", ("a", "b")), Column("number")]
-    rises, n_rows = permutation_rises(score, columns, rows, score(rows)[:, 0] + rng.normal(size=300), 0)
-    assert rises[0] == pytest.approx(0) and 0.05 < rises[1] < rises[2] and n_rows == 300
+    columns = [Column("unread"), Column("category", ("a", "b")), Column("number")]
+    increases, n_rows = permutation_importance(score, columns, rows, score(rows)[:, 0] + rng.normal(size=300), 0)
+    assert increases[0] == pytest.approx(0) and 0.05 < increases[1] < increases[2] and n_rows == 300
     np.testing.assert_array_equal(rows.numbers, before)
 
 
@@ -101,9 +105,3 @@ def test_groups_take_names_patterns_and_repeats():
 def test_a_bad_group_is_named(spec, message):
     with pytest.raises(TreeLRError, match=message):
         parse_groups([spec], ["a", "b"])
-
-
-@pytest.mark.parametrize("values", [[], [math.nan], [0.0], [3.0, 3.0], [1e-9, 2e-9], [-5e12, 7e12], [0.81, 0.8101]])
-def test_an_axis_has_distinct_ticks_for_any_values(values):
-    labels = [label for _, label in Axis("").fitted(values).ticks()]
-    assert 2 <= len(set(labels)) == len(labels) <= 8

@@ -1,1 +1,9 @@
-"""Train LR, trees and GBDT+LR models on one split of a table, and report them side by side."""
+"""The `compare` command: train LR, trees and GBDT+LR models on one split of a table, and report them side by side.
+
+experiment    trains and measures every model (start here)
+model_specs   the models that are compared
+quality       test metrics, their confidence intervals, and ROC and calibration curves
+importance    feature importance by gain and by permutation, and the column groups to ablate
+result        `Comparison`, with its text and JSON forms
+page, plots   the HTML report and its matplotlib figures
+"""

@@ -1,10 +1,13 @@
-"""Which columns a trained model leans on: by the gain of its splits, and by the loss when a column is shuffled."""
+"""Which columns a model depends on: importance by gain and by permutation, and the groups of columns to ablate."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import numpy as np
 
+from treelr_export.data.column_names import listed, search
+from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.columns import Column, Rows, positions
 from treelr_export.training.compare.quality import loss
@@ -12,24 +15,24 @@ from treelr_export.training.fitted import Fitted
 from treelr_export.training.metrics import ratio
 
 N_SHUFFLES = 3
-_CELL_BUDGET = 100_000_000  # rows times columns squared: each column's shuffle scores every column again
-_FEWEST_ROWS, _MOST_ROWS = 500, 20_000
+_BUDGET_VALUES = 100_000_000  # rows times columns squared: each column's shuffle scores every column again
+_MIN_ROWS, _MAX_ROWS = 500, 20_000
 
 
 @dataclass(frozen=True)
 class Importance:
     column: str
-    gain: float  # its share of the total gain of the trees' splits
-    permutation: float  # the share by which the loss rises when it is shuffled
+    gain: float  # its fraction of the total gain of the trees' splits
+    permutation: float  # the relative increase in the loss when it is shuffled
 
 
-def importances(columns: Sequence[Column], gains: Floats, rises: Floats) -> tuple[Importance, ...]:
+def importances(columns: Sequence[Column], gains: Floats, increases: Floats) -> tuple[Importance, ...]:
     """The most important first, by permutation."""
-    found = map(Importance, (column.name for column in columns), gains.tolist(), rises.tolist())
-    return tuple(sorted(found, key=lambda one: (-np.nan_to_num(one.permutation), -one.gain)))
+    unsorted = map(Importance, (column.name for column in columns), gains.tolist(), increases.tolist())
+    return tuple(sorted(unsorted, key=lambda entry: (-np.nan_to_num(entry.permutation), -entry.gain)))
 
 
-def gain_shares(model: Fitted) -> Floats:
+def gain_fractions(model: Fitted) -> Floats:
     """(n_columns,), for a model whose members are the default XGBoost trees. Each counts by its weight in the blend."""
     gains = np.zeros(len(model.columns))
     for member in model.members:
@@ -38,27 +41,55 @@ def gain_shares(model: Fitted) -> Floats:
     return gains / (gains.sum() or 1)
 
 
-def permutation_rises(
+def permutation_importance(
     score: Callable[[Rows], Array], columns: Sequence[Column], rows: Rows, y: Array, seed: int
 ) -> tuple[Floats, int]:
-    """(n_columns,), and how many of the rows were used."""
+    """The relative increase in the loss when each column is shuffled, (n_columns,), and the number of rows used."""
     rng = np.random.default_rng(seed)
-    chosen = rng.permutation(len(rows))[: np.clip(_CELL_BUDGET // len(columns) ** 2, _FEWEST_ROWS, _MOST_ROWS)]
+    chosen = rng.permutation(len(rows))[: np.clip(_BUDGET_VALUES // len(columns) ** 2, _MIN_ROWS, _MAX_ROWS)]
     rows, y = rows[chosen], y[chosen]  # a copy, so it can be shuffled in place
-    unshuffled, rises = loss(y, score(rows)), np.zeros(len(columns))
-    for block, places in zip((rows.numbers, rows.text), positions(columns), strict=True):
-        for cells, place in zip(block.T, places, strict=True):
-            kept, losses = cells.copy(), []
+    unshuffled = loss(y, score(rows))
+    increases = np.zeros(len(columns))
+    for block, indices in zip((rows.numbers, rows.text), positions(columns), strict=True):
+        for values, index in zip(block.T, indices, strict=True):
+            original = values.copy()
+            losses = []
             for _ in range(N_SHUFFLES):
-                cells[:] = rng.permutation(kept)
+                values[:] = rng.permutation(original)
                 losses.append(loss(y, score(rows)))
-            cells[:] = kept
-            rises[place] = ratio(float(np.mean(losses)), unshuffled) - 1
-    return rises, len(rows)
+            values[:] = original
+            increases[index] = ratio(float(np.mean(losses)), unshuffled) - 1
+    return increases, len(rows)
 
 
 def cumulative(values: Sequence[float]) -> list[float]:
-    """The share of the total that the 0, 1, 2, ... most important columns hold. A negative value counts as none."""
+    """The fraction of the total that the 0, 1, 2, ... most important columns hold. A negative value counts as 0."""
     running = np.cumsum([0, *np.sort(np.fmax(values, 0))[::-1]])
-    shares: list[float] = (running / (running[-1] or 1)).tolist()
-    return shares
+    fractions: list[float] = (running / (running[-1] or 1)).tolist()
+    return fractions
+
+
+def parse_groups(specs: Sequence[str], features: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Parse `NAME=COLUMN,COLUMN,PATTERN*` into each name's columns, in table order. Repeated names are merged."""
+    groups: dict[str, set[str]] = {}
+    for spec in specs:
+        name, _, members = spec.partition("=")
+        wanted = [members] if members in features else [word.strip() for word in members.split(",") if word.strip()]
+        if not name.strip() or not wanted:
+            raise TreeLRError(f"--group {spec!r} needs a name and columns, as in --group history=clicks_7d,views_*.")
+        for word in wanted:
+            groups.setdefault(name.strip(), set()).update(_matches(word, name.strip(), features))
+    for name, columns in groups.items():
+        if len(columns) == len(features):
+            raise TreeLRError(f"The group {name!r} holds every column, so nothing is left without it. Make it smaller.")
+    return {name: tuple(column for column in features if column in columns) for name, columns in groups.items()}
+
+
+def _matches(word: str, group: str, features: Sequence[str]) -> list[str]:
+    (index,) = search([word], features)
+    if index is not None:
+        return [features[index]]
+    matches = [column for column in features if fnmatchcase(column.casefold(), word.casefold())]
+    if matches:
+        return matches
+    raise TreeLRError(f"The group {group!r} names {word!r}, which is not a feature. Choose from {listed(features)}.")

@@ -1,4 +1,4 @@
-"""How good a model's scores are on the test rows: figures with intervals, and curves.
+"""Metrics of a model's scores on the test rows, with confidence intervals, and ROC and calibration curves.
 
 `y` is each row's class index, with `scores` (n_rows, n_classes); or its value, with `scores` (n_rows, 1).
 """
@@ -9,7 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
-from sklearn.metrics import precision_recall_fscore_support, roc_curve
+from sklearn.metrics import (
+    mean_absolute_error,
+    precision_recall_fscore_support,
+    r2_score,
+    roc_curve,
+    root_mean_squared_error,
+)
 
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.training import metrics
@@ -23,7 +29,7 @@ Metric = Callable[[Array, Array], float]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure and its 95% interval. Any of the three is NaN where the rows cannot define it."""
+    """A metric and its 95% confidence interval. Any of the three is NaN where the rows cannot define it."""
 
     value: float
     low: float
@@ -49,34 +55,35 @@ class Jackknife:
     """Intervals from leaving out one block of the test rows at a time. Every model gets the same blocks."""
 
     def __init__(self, y: Array, order: Ints) -> None:
-        """Each block is a run of `order`: shuffled rows, or rows by time, since neighbours in time are alike."""
+        """Each block is a slice of `order`: shuffled rows, or rows by time, since adjacent rows are correlated."""
         self.y = y
         self._blocks = np.array_split(order, min(N_BLOCKS, len(order)))
 
     def estimate(self, metric: Metric, scores: Array, bounds: tuple[float, float] = (0, math.inf)) -> Estimate:
-        return self._around(lambda rows: metric(self.y[rows], scores[rows]), bounds)
+        return self._interval(lambda rows: metric(self.y[rows], scores[rows]), bounds)
 
     def change(self, scores: Array, reference: Array) -> Estimate:
-        """How much higher the `loss` is than the reference's, as a share. Pairing the rows narrows the interval."""
+        """The relative increase in `loss` over the reference scores. Pairing the rows narrows the interval."""
         scale = loss(self.y, reference)  # held fixed, so that the interval excludes 0 when the difference's does
 
-        def share(rows: Array) -> float:
+        def fraction(rows: Array) -> float:
             return metrics.ratio(loss(self.y[rows], scores[rows]) - loss(self.y[rows], reference[rows]), scale)
 
-        return self._around(share, (-1, math.inf))
+        return self._interval(fraction, (-1, math.inf))
 
-    def _around(self, figure: Callable[[Array], float], bounds: tuple[float, float]) -> Estimate:
-        rows, n_blocks = np.arange(len(self.y)), len(self._blocks)
-        value = figure(rows)
+    def _interval(self, statistic: Callable[[Array], float], bounds: tuple[float, float]) -> Estimate:
+        rows = np.arange(len(self.y))
+        n_blocks = len(self._blocks)
+        value = statistic(rows)
         if n_blocks < 2:
             return Estimate(value, math.nan, math.nan)
-        without = [figure(np.delete(rows, block)) for block in self._blocks]
-        reach = stats.t.ppf(0.975, n_blocks - 1) * np.std(without) * math.sqrt(n_blocks - 1)
-        return Estimate(value, *np.clip([value - reach, value + reach], *bounds).tolist())
+        without = [statistic(np.delete(rows, block)) for block in self._blocks]
+        half_width = stats.t.ppf(0.975, n_blocks - 1) * np.std(without) * math.sqrt(n_blocks - 1)
+        return Estimate(value, *np.clip([value - half_width, value + half_width], *bounds).tolist())
 
 
 def loss(y: Array, scores: Array) -> float:
-    """The figure that models are ranked by: NE, or RMSE for regression."""
+    """The metric that models are ranked by: NE, or RMSE for regression."""
     return _rmse(y, scores) if scores.shape[1] == 1 else metrics.normalized_entropy(y, scores)
 
 
@@ -84,11 +91,11 @@ def figures(jackknife: Jackknife, scores: Array) -> dict[str, Estimate]:
     if scores.shape[1] == 1:
         return {
             "rmse": jackknife.estimate(_rmse, scores),
-            "mae": jackknife.estimate(lambda y, p: float(np.abs(y - p[:, 0]).mean()), scores),
-            "r2": jackknife.estimate(lambda y, p: 1 - metrics.ratio(_rmse(y, p) ** 2, y.var()), scores, (-math.inf, 1)),
+            "mae": jackknife.estimate(mean_absolute_error, scores),
+            "r2": jackknife.estimate(_r2, scores, (-math.inf, 1)),
         }
-    # The class furthest off is chosen once. Chosen again for each block, it would jump between 0.9 and 1.1.
-    calibrations = [_calibration_of(k) for k in _judged(jackknife.y, scores)] or [_calibration_of(1)]
+    # The worst-calibrated class is chosen once. Chosen again for each block, it would jump between 0.9 and 1.1.
+    calibrations = [_calibration_of(k) for k in _positive_classes(jackknife.y, scores)] or [_calibration_of(1)]
     worst = max(calibrations, key=lambda metric: abs(metric(jackknife.y, scores) - 1))
     return {
         "auc": jackknife.estimate(metrics.auc, scores, (0, 1)),
@@ -100,23 +107,23 @@ def figures(jackknife: Jackknife, scores: Array) -> dict[str, Estimate]:
 
 
 def by_class(y: Ints, scores: Array, labels: Sequence[str]) -> tuple[ClassQuality, ...]:
-    """Each row is given its most probable class."""
-    found = precision_recall_fscore_support(y, scores.argmax(axis=1), labels=range(len(labels)), zero_division=np.nan)
-    precision, recall, f1, n_rows = (values.tolist() for values in found)
+    """Precision, recall and F1, where the predicted class is the most probable one."""
+    results = precision_recall_fscore_support(y, scores.argmax(axis=1), labels=range(len(labels)), zero_division=np.nan)
+    precision, recall, f1, n_rows = (values.tolist() for values in results)
     return tuple(map(ClassQuality, labels, map(int, n_rows), precision, recall, f1))
 
 
 def roc(y: Ints, scores: Array) -> Curve:
-    """For several classes, the mean of each against the rest, as for AUC."""
-    curves = [roc_curve(y == k, scores[:, k])[:2] for k in _judged(y, scores) if np.any(y != k)]
+    """For several classes, the one-vs-rest macro average, as for AUC."""
+    curves = [roc_curve(y == k, scores[:, k])[:2] for k in _positive_classes(y, scores) if np.any(y != k)]
     if not curves:
         return Curve((), ())
-    hit_rate = np.mean([np.interp(_FALSE_POSITIVE_RATES, *curve) for curve in curves], axis=0)
-    return Curve((0.0, *_FALSE_POSITIVE_RATES.tolist()), (0.0, *hit_rate.tolist()))
+    true_positive_rate = np.mean([np.interp(_FALSE_POSITIVE_RATES, *curve) for curve in curves], axis=0)
+    return Curve((0.0, *_FALSE_POSITIVE_RATES.tolist()), (0.0, *true_positive_rate.tolist()))
 
 
 def reliability(y: Array, scores: Array) -> Curve:
-    """The mean prediction and outcome in each tenth of the rows. For several classes, those of the likeliest class."""
+    """The mean prediction and outcome in each decile. For several classes, those of the most probable class."""
     if scores.shape[1] > 2:
         predicted, outcome = scores.max(axis=1), scores.argmax(axis=1) == y
     else:
@@ -127,10 +134,16 @@ def reliability(y: Array, scores: Array) -> Curve:
 
 
 def _rmse(y: Floats, scores: Array) -> float:
-    return float(np.sqrt(np.mean((y - scores[:, 0]) ** 2)))
+    return float(root_mean_squared_error(y, scores))
 
 
-def _judged(y: Ints, scores: Array) -> list[int]:
+def _r2(y: Floats, scores: Array) -> float:
+    """NaN for a constant target, where scikit-learn gives 0 or 1."""
+    return float(r2_score(y, scores)) if y.var() else math.nan
+
+
+def _positive_classes(y: Ints, scores: Array) -> list[int]:
+    """The classes that occur, but of two classes only the second."""
     return [k for k in np.unique(y).tolist() if k == 1 or scores.shape[1] > 2]
 
 

@@ -1,4 +1,4 @@
-"""What a comparison found, and the tables that its text form and its page share."""
+"""The result of a comparison, and the tables that its text form and its page share."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -24,19 +24,19 @@ HEADINGS = {
 
 @dataclass(frozen=True)
 class Latency:
-    """Microseconds a row: the median call on a batch of test rows, over the batch size."""
+    """Microseconds per row: the median call on a batch of test rows, divided by the batch size."""
 
     kernel_us: float
     stock_us: float
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelResult:
     name: str
     description: str
     n_trees: int
     figures: dict[str, Estimate]  # under the keys of `HEADINGS`
-    against_default: Estimate  # the share by which its loss is higher
+    against_default: Estimate  # the relative increase in its loss
     latency: Latency
     classes: tuple[ClassQuality, ...]  # none for regression
     roc: Curve | None
@@ -44,7 +44,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Size:
+class SweepPoint:
     """One step of the sweep over the number of trees. The losses are NE, or RMSE for regression."""
 
     n_trees: int
@@ -62,9 +62,9 @@ class Ablation:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     header: tuple[str, ...]
-    rows: list[tuple[str | tuple[str, str], ...]]  # a pair is a figure and its interval
+    rows: list[tuple[str | tuple[str, str], ...]]  # a pair is a value and its interval
     n_left: int = 1
 
     def __str__(self) -> str:
@@ -74,6 +74,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Its field names, and those of the classes in it, are the keys of `compare --json`."""
+
     target: str
     task: str  # "binary", "multiclass" or "regression"
     classes: tuple[str, ...]  # of two, the positive is the second
@@ -82,8 +84,8 @@ class Comparison:
     time: str | None
     seed: int
     readings: tuple[Reading, ...]  # how each column of the table was read
-    models: tuple[Model, ...]  # our default last
-    sizes: tuple[Size, ...]
+    models: tuple[ModelResult, ...]  # the default model is last
+    sizes: tuple[SweepPoint, ...]
     importances: tuple[Importance, ...]
     n_shuffled_rows: int
     ablations: tuple[Ablation, ...]
@@ -105,30 +107,36 @@ class Comparison:
         held = f"the latest {self.n_test_rows:,} by {self.time!r}" if self.time else f"{self.n_test_rows:,} others"
         return f"Target {self.target!r}: {kind}. Trained on {self.n_train_rows:,} rows, tested on {held}."
 
-    def model_table(self) -> Table:
+    def model_table(self) -> ReportTable:
         keys = list(self.models[0].figures)
-        header = ("Model", *(HEADINGS[key] for key in keys), f"{self.loss_name} against default", "Trees", "us/row")
-        return Table(header, [self._model_row(model, keys) for model in self.models])
+        header = (
+            "Model",
+            *(HEADINGS[key] for key in keys),
+            f"{self.loss_name} against default",
+            "Trees",
+            "us/row",
+        )
+        return ReportTable(header, [self._model_row(model, keys) for model in self.models])
 
-    def _model_row(self, model: Model, keys: list[str]) -> tuple[str | tuple[str, str], ...]:
+    def _model_row(self, model: ModelResult, keys: list[str]) -> tuple[str | tuple[str, str], ...]:
         change = "" if model is self.models[-1] else _change(model.against_default)
         figures = (_with_interval(model.figures[key]) for key in keys)
         return model.name, *figures, change, f"{model.n_trees:,}", f"{model.latency.kernel_us:.3f}"
 
-    def class_table(self, figure: str) -> Table:
+    def class_table(self, metric: str) -> ReportTable:
         """One of precision, recall and f1, for each class and model."""
         by_class = zip(*(model.classes for model in self.models), strict=True)
-        return Table(
+        return ReportTable(
             ("Class", "Rows", *(model.name for model in self.models)),
             [
-                (found[0].label, f"{found[0].n_rows:,}", *(_fixed(getattr(one, figure), 3) for one in found))
-                for found in by_class
+                (row[0].label, f"{row[0].n_rows:,}", *(_fixed(getattr(entry, metric), 3) for entry in row))
+                for row in by_class
             ],
         )
 
-    def size_table(self) -> Table:
+    def size_table(self) -> ReportTable:
         name = self.loss_name
-        return Table(
+        return ReportTable(
             ("Trees", f"{name} alone", f"{name} with head", "Kernel us/row", "Stock us/row"),
             [
                 (
@@ -141,12 +149,18 @@ class Comparison:
             n_left=0,
         )
 
-    def ablation_table(self) -> Table:
+    def ablation_table(self) -> ReportTable:
         whole = ("(nothing)", "", _with_interval(self.models[-1].figures[self.loss_key]), "")
         rows = [
-            (a.group, listing(a.columns, 3), _with_interval(a.loss), _change(a.against_default)) for a in self.ablations
+            (
+                ablation.group,
+                listing(ablation.columns, 3),
+                _with_interval(ablation.loss),
+                _change(ablation.against_default),
+            )
+            for ablation in self.ablations
         ]
-        return Table(("Left out", "Columns", self.loss_name, "Change"), [whole, *rows], n_left=2)
+        return ReportTable(("Left out", "Columns", self.loss_name, "Change"), [whole, *rows], n_left=2)
 
     def __str__(self) -> str:
         full = self.model_table()  # too wide for a terminal with every interval beside its figure
@@ -157,7 +171,7 @@ class Comparison:
         parts = [self.setting(), table(full.header, lines), "Under each figure is the half-width of its 95% interval."]
         if 0 < len(self.classes) <= 10:
             parts += [f"{name} by class\n{self.class_table(name.lower())}" for name in ("Recall", "F1")]
-        leading = [f"{one.column} ({percent(one.permutation)})" for one in self.importances]
+        leading = [f"{entry.column} ({percent(entry.permutation)})" for entry in self.importances]
         parts.append(f"{self.loss_name} with a column shuffled: {listing(leading, 3)}")
         if unused := [reading.column for reading in self.readings if reading.role == "left out"]:
             parts[-1] += f"\nColumns not used: {listing(unused)}"
@@ -172,29 +186,29 @@ class Comparison:
 
 
 def number(value: float, beside: float | None = None) -> str:
-    """Four decimals, or five digits far from 1. An interval is written like the figure `beside` it."""
+    """Four decimals, or five significant digits far from 1. An interval gets the decimals of the value `beside` it."""
     size = abs(value if beside is None else beside)
     digits = math.floor(math.log10(size)) if 0 < size < math.inf else 0
     return _fixed(value, 4 if -2 <= digits <= 0 else min(max(4 - digits, 0), 12))
 
 
-def percent(share: float) -> str:
-    return f"{share:+z.1%}" if math.isfinite(share) else "n/a"
+def percent(fraction: float) -> str:
+    return f"{fraction:+z.1%}" if math.isfinite(fraction) else "n/a"
 
 
 def _fixed(value: float, decimals: int) -> str:
     return f"{value:,.{decimals}f}" if math.isfinite(value) else "n/a"
 
 
-def _reach(estimate: Estimate) -> float:
+def _half_width(estimate: Estimate) -> float:
     return max(estimate.high - estimate.value, estimate.value - estimate.low)
 
 
 def _with_interval(estimate: Estimate) -> tuple[str, str]:
-    reach = _reach(estimate)
-    return number(estimate.value), f"±{number(reach, estimate.value)}" if math.isfinite(reach) else ""
+    half_width = _half_width(estimate)
+    return number(estimate.value), f"±{number(half_width, estimate.value)}" if math.isfinite(half_width) else ""
 
 
 def _change(estimate: Estimate) -> tuple[str, str]:
-    reach = _reach(estimate)
-    return percent(estimate.value), f"±{reach:.1%}" if math.isfinite(reach) else ""
+    half_width = _half_width(estimate)
+    return percent(estimate.value), f"±{half_width:.1%}" if math.isfinite(half_width) else ""
