@@ -56,7 +56,7 @@ def join(
     """
     from treelr_export.training.online import join as joining
 
-    with progress("Reading") as update:
+    with progress("Reading") as report:
         result = joining.join(
             impressions,
             clicks,
@@ -70,6 +70,6 @@ def join(
             now=now,
             held=held,
             resume=resume,
-            progress=update,
+            progress=report,
         )
     show(result, json)

@@ -49,13 +49,14 @@ def update(
     target
         The column of labels. The default is the one that the model last learned from, or else `click`.
     learner
-        A scheme of rates for SGD, or Bayesian online probit regression. At first, per-coordinate.
+        A learning-rate schedule for SGD, or Bayesian online probit regression. The default is the last update's, or
+        per-coordinate.
     rate
         A fixed learning rate, or for bopr the prior variance. By default it is chosen from the data.
     max_labels
-        The most labels to learn for each ID column. At first, 100,000.
+        The maximum number of categories to learn for each ID column. The default is the last update's, or 100,000.
     negative_rate
-        The share of negatives that the rows have kept, if they were down-sampled.
+        The fraction of negatives that were kept, if they were down-sampled.
     force
         Update even if the rows look broken, were learned before, or make the model worse.
     dtype
@@ -83,12 +84,12 @@ def update(
                 target=target,
                 learner=learner,
                 rate=rate,
-                max_labels=max_labels,
+                max_categories=max_labels,
                 negative_rate=negative_rate,
                 dtype=dtype,
                 force=force,
                 progress=lambda stage, done: report(stage, completed=done),
             )
         except ParityError as error:
-            raise ParityError(f"{error}\nNo file was changed.") from None
+            raise ParityError(f"{error.message}\nNo file was changed.") from None
     show(result, json)

@@ -1,1 +1,11 @@
-"""Online learning: a correction to a frozen model's head, learned one row at a time (He et al. 2014)."""
+"""Online learning: a correction to a frozen model's head, learned one row at a time (He et al. 2014).
+
+- `update`: the command, from a file of rows to a new pickle and graph. `guards` refuses a harmful one.
+- `head`: `OnlineHead`, the learner behind `update`, `partial_fit` and `replay`. Start here.
+- `base`: which frozen models can be updated, and their margins on new rows.
+- `learners`: the learning-rate schedules, and how the learning rate is chosen. `loop`: the compiled training loop.
+- `correction`: folds the learned weights into the model that is exported.
+- `state`, `updated`: what is pickled, for the learner and for a user's model.
+- `join`, `event_logs`: label impressions from a log of clicks.
+- `replay`: compare frozen, updated and retrained models over time.
+"""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import UNSEEN, Rows, positions
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine
-from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
+from treelr_export.model.scorer import NumberTerm, Scorer
 from treelr_export.training.online.learners import BOPR
 from treelr_export.training.online.loop import leaf_sums
 
@@ -21,20 +21,21 @@ MAX_LEAF_VALUES = 20_000_000  # the state holds 192 bytes for each
 
 
 def unscaled(scorer: Scorer) -> Scorer:
-    """Preserves the scores. Where the link starts by scaling every margin alike, the scale moves into the weights."""
-    if not scorer.link or not isinstance(step := scorer.link[0], Affine):
+    """Move a leading uniform scale of the margins from the link into the weights. Preserves the scores."""
+    step = scorer.link[0] if scorer.link else None
+    if not isinstance(step, Affine):
         return scorer
     scale = step.matrix[0, 0]
     if not np.array_equal(step.matrix, scale * np.eye(scorer.n_margins)):
         return scorer
-
-    def scaled(term: Term) -> Term:
-        term = replace(term, weights=term.weights * scale, if_missing=term.if_missing * scale)
-        return replace(term, if_unseen=term.if_unseen * scale) if isinstance(term, CategoryTerm) else term
-
-    forest = replace(scorer.forest, values=scorer.forest.values * scale)
-    terms, bias = tuple(map(scaled, scorer.terms)), scorer.bias * scale + step.bias
-    return unscaled(replace(scorer, forest=forest, bias=bias, terms=terms, link=scorer.link[1:]))
+    folded = replace(
+        scorer,
+        forest=replace(scorer.forest, values=scorer.forest.values * scale),
+        bias=scorer.bias * scale + step.bias,
+        terms=tuple(term.map(lambda weights: weights * scale) for term in scorer.terms),
+        link=scorer.link[1:],
+    )
+    return unscaled(folded)
 
 
 def check_base(scorer: Scorer, learner: str | None) -> None:
@@ -55,17 +56,19 @@ def check_base(scorer: Scorer, learner: str | None) -> None:
 
 
 def check_scorable(scorer: Scorer, rows: Rows, row_numbers: Array | None = None) -> None:
-    """Refuse a row whose margin is not finite: one step on it would ruin every weight that it reaches."""
+    """Refuse a row whose margin is not finite: its gradient would turn every weight that it updates into NaN."""
     for term in scorer.terms:
         if not isinstance(term, NumberTerm):
             continue
         values = column_values(scorer, rows, term.column)
-        if len(bad := np.flatnonzero(~np.isfinite(evaluate.term_margins(term, values)).all(axis=1))):
-            found = "is empty" if np.isnan(values[bad[0]]) else f"holds {values[bad[0]]}"
-            row = bad[0] + 1 if row_numbers is None else row_numbers[bad[0]]
+        is_finite = np.isfinite(evaluate.term_margins(term, values)).all(axis=1)
+        if not is_finite.all():
+            index = int(is_finite.argmin())
+            problem = "is empty" if np.isnan(values[index]) else f"holds {values[index]}"
+            row = index + 1 if row_numbers is None else row_numbers[index]
             raise TreeLRError(
-                f"Column {scorer.columns[term.column].name!r} {found} in row {row}, but the model's head needs a "
-                "finite number there. Fill the cell in, or remove the row."
+                f"Column {scorer.columns[term.column].name!r} {problem} in row {row}, but the model's head needs a "
+                "finite number there. Fill in the value, or remove the row."
             )
 
 
@@ -79,38 +82,38 @@ def column_values(scorer: Scorer, rows: Rows, column: int) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Distinct:
-    """A column as its distinct values, so that each is looked up once."""
+class FactorizedColumn:
+    """A column as `pd.factorize` gives it, so that each distinct value is looked up once."""
 
-    values: list[Any]  # in order of arrival
-    places: Ints  # (n_rows,); -1 for NaN
+    uniques: list[str | float]  # in order of arrival
+    codes: Ints  # (n_rows,); indices into `uniques`, or -1 for NaN
 
     @classmethod
-    def of(cls, scorer: Scorer, rows: Rows, column: int) -> "Distinct":
-        places, values = pd.factorize(column_values(scorer, rows, column))
-        return cls(values.tolist(), places)
+    def of(cls, scorer: Scorer, rows: Rows, column: int) -> "FactorizedColumn":
+        codes, uniques = pd.factorize(column_values(scorer, rows, column))
+        return cls(uniques.tolist(), codes)
 
 
-class Reading:
-    """Some rows as one model reads them. It gives what `encode` and `evaluate.margins` would, sooner."""
+class EncodedRows:
+    """Rows prepared for one model. A faster `encode` and `evaluate.margins`, one block of rows at a time."""
 
-    def __init__(self, scorer: Scorer, rows: Rows, ids: Mapping[int, Distinct]) -> None:
+    def __init__(self, scorer: Scorer, rows: Rows, ids: Mapping[int, FactorizedColumn]) -> None:
         """`ids` holds at least every text column, and every column that has a `CategoryTerm`."""
         self._scorer, self._numbers = scorer, rows.numbers
         self._numeric, self._text = positions(scorer.columns)
-        codes = {}
-        for column, distinct in ids.items():
-            known = scorer.columns[column]
-            values = map(known.codes.get, distinct.values, repeat(UNSEEN)) if known.is_text else distinct.values
-            codes[column] = np.array([*values, np.nan])
-        self._codes = [codes[column][ids[column].places] for column in self._text]
-        self._rest = np.tile(scorer.bias, (len(rows), 1))
+        encoded = {}  # each column's unique values as the model reads them, then NaN
+        for index, factorized in ids.items():
+            column, uniques = scorer.columns[index], factorized.uniques
+            values = map(column.codes.get, cast(list[str], uniques), repeat(UNSEEN)) if column.is_text else uniques
+            encoded[index] = np.array([*values, np.nan])
+        self._codes = [encoded[index][ids[index].codes] for index in self._text]
+        self._bias_and_terms = np.tile(scorer.bias, (len(rows), 1))
         for term in scorer.terms:
             if term.column in ids:
-                self._rest += evaluate.term_margins(term, codes[term.column])[ids[term.column].places]
+                self._bias_and_terms += evaluate.term_margins(term, encoded[term.column])[ids[term.column].codes]
             else:
-                self._rest += evaluate.term_margins(term, column_values(scorer, rows, term.column))
-        self._values = np.ascontiguousarray(scorer.forest.values.T)
+                self._bias_and_terms += evaluate.term_margins(term, column_values(scorer, rows, term.column))
+        self._leaf_values = np.ascontiguousarray(scorer.forest.values.T)
 
     def matrix(self, block: slice) -> Floats:
         with np.errstate(over="ignore"):
@@ -123,10 +126,12 @@ class Reading:
             matrix[:, column] = codes[block]
         return matrix
 
-    def margins(self, block: slice, reached: Ints) -> Floats:
-        forest, total = self._scorer.forest, self._rest[block].copy()
+    def margins(self, block: slice, leaves: Ints) -> Floats:
+        forest = self._scorer.forest
+        total = self._bias_and_terms[block].copy()
+        one_group = forest.width == total.shape[1]
         for first in sorted(set(forest.first_output.tolist())):
-            own = reached if forest.width == total.shape[1] else reached.compress(forest.first_output == first, axis=1)
-            for margin, values in enumerate(self._values, first):
-                total[:, margin] += leaf_sums(values, own)
+            group_leaves = leaves if one_group else leaves.compress(forest.first_output == first, axis=1)
+            for margin, values in enumerate(self._leaf_values, first):
+                total[:, margin] += leaf_sums(values, group_leaves)
         return total

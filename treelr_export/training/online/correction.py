@@ -1,4 +1,4 @@
-"""What has been learned, as a model: the base plus one correction for each leaf, each label and the intercept."""
+"""What has been learned, as a model: the base plus a correction for each leaf, each category and the intercept."""
 
 from dataclasses import dataclass, replace
 
@@ -10,14 +10,13 @@ from treelr_export.model.arrays import Array, Floats, Ints, offsets
 from treelr_export.model.columns import UNSEEN, Column, Rows, encode
 from treelr_export.model.forest import Forest
 from treelr_export.model.link import PROBIT, Affine, Branches, Interpolate, Link
-from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
+from treelr_export.model.scorer import CategoryTerm, Scorer, Term
 from treelr_export.readers.source import ReferenceOutput, Source
 from treelr_export.training.online.base import column_values
-from treelr_export.training.online.learners import BOPR
-from treelr_export.training.online.rate_selection import blended, probabilities
+from treelr_export.training.online.learners import BOPR, mix, probabilities
 from treelr_export.training.online.state import INTERCEPT, LearnerState, Vocabulary
 
-# BOPR starts from the base model, so the base's logit is carried to the probit scale, along straight lines.
+# BOPR starts from the base model, whose logit is mapped to the probit scale by linear interpolation.
 _LOGITS = 24 * np.sinh(np.linspace(-2, 2, 81)) / np.sinh(2)
 _PROBITS = -np.sign(_LOGITS) * ndtri(expit(-np.abs(_LOGITS)))
 _BOPR_LINK: Link = (  # on three margins: the base's logit, the correction's mean, and the variance
@@ -33,155 +32,164 @@ def on_probit_scale(logits: Floats) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class _Labels:
-    column: int
-    labels: list[str | float]  # sorted
-    weights: Floats  # (n_labels + 2, n); then that of any other label, then that of a missing value
+class _CategoryWeights:
+    """The learned weights of one ID column."""
 
-    def of(self, values: Array) -> Floats:
-        places = {label: place for place, label in enumerate(self.labels)}
-        return self.weights[[-1 if v == "" or v != v else places.get(v, -2) for v in values.tolist()]]
+    column: int
+    categories: list[str | float]  # sorted
+    weights: Floats  # a row for each category, then one for unseen categories, then one for a missing value
+
+    def lookup(self, values: Array) -> Floats:
+        unseen, missing = -2, -1
+        index_of = {category: index for index, category in enumerate(self.categories)}
+        return self.weights[[missing if v == "" or v != v else index_of.get(v, unseen) for v in values.tolist()]]
 
 
 class Correction:
-    """A copy of the learned weights, with the lanes blended. Each has `n_margins` values, or for BOPR two."""
+    """The learned weights, averaged over the candidate learning rates.
 
-    def __init__(self, base: Scorer, state: LearnerState, shares: Floats) -> None:
-        self._base, self._probit = base, state.learner == BOPR
-        table = blended(state.weights, shares)[:, None]
+    Each weight has `n_margins` values. For BOPR it has two: a mean, and the change in its variance.
+    """
+
+    def __init__(self, base: Scorer, state: LearnerState, mixing_weights: Floats) -> None:
+        self._base = base
+        self._probit = state.learner == BOPR
+        table = mix(state.weights, mixing_weights)[:, None]
         if self._probit:
-            table = np.column_stack([table, -blended(state.history, shares)])
+            table = np.column_stack([table, -mix(state.accumulators, mixing_weights)])
 
-        def of_cells(cells: list[int]) -> Floats:
-            return table[state.coordinates(np.array(cells))].reshape(len(cells), -1)
+        def weights_at(indices: list[int]) -> Floats:
+            return table[state.coordinates(np.array(indices))].reshape(len(indices), -1)
 
-        def of_column(vocabulary: Vocabulary) -> _Labels:
-            labels = sorted(vocabulary.cells)
-            weights = of_cells([*(vocabulary.cells[label] for label in labels), vocabulary.other, vocabulary.missing])
+        def category_weights(vocabulary: Vocabulary) -> _CategoryWeights:
+            """Without the categories that score as an unseen one does."""
+            categories = sorted(vocabulary.weight_indices)
+            indices = [vocabulary.weight_indices[category] for category in categories]
+            weights = weights_at([*indices, vocabulary.other, vocabulary.missing])
             kept = np.flatnonzero((weights[:-2] != weights[-2]).any(axis=1)).tolist()
-            return _Labels(vocabulary.column, [labels[place] for place in kept], weights[[*kept, -2, -1]])
+            return _CategoryWeights(vocabulary.column, [categories[index] for index in kept], weights[[*kept, -2, -1]])
 
-        self._leaves = table[: state.n_leaf_values].reshape(base.forest.n_leaves, -1)
-        self._bias = of_cells([INTERCEPT])[0] + ([0, 1] if self._probit else 0)
-        self._ids = [ids for ids in map(of_column, state.vocabularies) if ids.weights.any()]
+        self._leaf_values = table[: state.n_leaf_values].reshape(base.forest.n_leaves, -1)
+        self._bias = weights_at([INTERCEPT])[0] + ([0, 1] if self._probit else 0)  # BOPR's total variance starts at 1
+        self._id_weights = [learned for learned in map(category_weights, state.vocabularies) if learned.weights.any()]
 
     def scorer(self) -> Scorer:
-        """The base with the correction folded in. New labels go through the trees as unseen ones did."""
-        base, columns = self._base, list(self._base.columns)
+        """The base with the correction folded in. The trees still route new categories as unseen ones."""
+        base = self._base
+        columns = list(base.columns)
         terms: list[Term] = []
-        for ids in self._ids:
-            column = columns[ids.column]
+        for learned in self._id_weights:
+            column = columns[learned.column]
             if column.categories is not None:
-                new = (str(label) for label in ids.labels if label not in column.codes)
-                columns[ids.column] = replace(column, categories=(*column.categories, *new))
-            terms.append(self._label_term(ids, columns[ids.column]))
-        merged = {ids.column for ids in self._ids}
-        terms += [self._widened(t) for t in base.terms if not (isinstance(t, CategoryTerm) and t.column in merged)]
-        grown = {i: len(old.categories or ()) for i, old in enumerate(base.columns) if old != columns[i]}
-        forest = _routing_as_unseen(base.forest, grown)
+                new = (str(category) for category in learned.categories if category not in column.codes)
+                columns[learned.column] = replace(column, categories=(*column.categories, *new))
+            terms.append(self._category_term(learned, columns[learned.column]))
+        merged_columns = {learned.column for learned in self._id_weights}
+        for term in base.terms:
+            if not (isinstance(term, CategoryTerm) and term.column in merged_columns):
+                terms.append(term.map(self._with_zero_correction))
+        n_base_categories = {i: len(old.categories or ()) for i, old in enumerate(base.columns) if old != columns[i]}
+        forest = _route_new_categories_as_unseen(base.forest, n_base_categories)
         return replace(
             base,
             columns=tuple(columns),
-            forest=replace(forest, values=self._joined(forest.values, self._leaves)),
-            bias=self._joined(base.bias, self._bias),
+            forest=replace(forest, values=self._combine(forest.values, self._leaf_values)),
+            bias=self._combine(base.bias, self._bias),
             terms=tuple(terms),
             link=_BOPR_LINK if self._probit else base.link,
         )
 
     def reference(self, source: Source, rows: Rows) -> ReferenceOutput:
-        """The base library's own scores, moved by the corrections of the leaves that it says each row reaches."""
-        output, forest = source.reference(rows), self._base.forest
+        """The reference model's scores, corrected for the leaves that it reports. This does not use `scorer`."""
+        output = source.reference(rows)
+        forest = self._base.forest
         scored = output.scored if output.leaves is None else output.scored & output.routed
         if not scored.any():
             return replace(output, scored=scored)
         if output.leaves is None:
-            reached = evaluate.leaves(forest, encode(self._base.columns, rows))
+            leaves = evaluate.leaves(forest, encode(self._base.columns, rows))
         else:
-            reached = _leaves_of_ids(forest, output.leaves)
-        change = np.tile(self._bias, (len(rows), 1))
-        for leaf, first in zip(reached.T, forest.first_output, strict=True):
-            change[:, first : first + self._leaves.shape[1]] += self._leaves[leaf]
-        for ids in self._ids:
-            change += ids.of(column_values(self._base, rows, ids.column))
-        margins = self._base_margins(output.scores, rows, reached)
+            leaves = forest.leaf_index(np.where(scored[:, None], output.leaves, 0))
+        without_ids = replace(self._base, forest=replace(forest, values=self._leaf_values), bias=self._bias, terms=())
+        correction = evaluate.margins(without_ids, np.empty((len(rows), 0)), leaves)
+        for learned in self._id_weights:
+            correction += learned.lookup(column_values(self._base, rows, learned.column))
+        margins = self._base_margins(output.scores, rows, leaves)
         if self._probit:
-            margins = (on_probit_scale(margins) + change[:, :1]) / np.sqrt(change[:, 1:])
+            margins = (on_probit_scale(margins) + correction[:, :1]) / np.sqrt(correction[:, 1:])
         else:
-            margins = margins + change
+            margins = margins + correction
         scores = probabilities(margins, probit=self._probit).astype(output.scores.dtype)
         return replace(output, scores=scores, scored=scored)
 
-    def _base_margins(self, scores: Array, rows: Rows, reached: Ints) -> Floats:
-        """The margins behind the library's probabilities."""
+    def _base_margins(self, scores: Array, rows: Rows, leaves: Ints) -> Floats:
+        """The margins behind the reference model's probabilities."""
         p = np.maximum(scores.astype(np.float64), np.finfo(np.float64).tiny)
         if self._base.n_margins > 1:
             return np.asarray(np.log(p))
-        # Libraries give class 0 as 1 - p, which has few digits near p = 1, and a correction would magnify their loss.
-        # Our reading fills them in, but only within the rounding of what the library gave.
+        # Libraries compute class 0 as 1 - p, which loses precision near p = 1, and a correction would magnify the
+        # error. The converted model supplies the lost digits, but only where it agrees to within that rounding.
         rounding = 2 * float(np.finfo(scores.dtype).eps)
-        if len(coarse := np.flatnonzero(p[:, 0] < 1e5 * rounding)):
-            ours = expit(-evaluate.margins(self._base, encode(self._base.columns, rows[coarse]), reached[coarse])[:, 0])
-            p[coarse, 0] = np.where((ours > 0) & (np.abs(ours - p[coarse, 0]) <= rounding), ours, p[coarse, 0])
+        imprecise = np.flatnonzero(p[:, 0] < 1e5 * rounding)
+        if len(imprecise):
+            matrix = encode(self._base.columns, rows[imprecise])
+            precise = expit(-evaluate.margins(self._base, matrix, leaves[imprecise])[:, 0])
+            agrees = (precise > 0) & (np.abs(precise - p[imprecise, 0]) <= rounding)
+            p[imprecise, 0] = np.where(agrees, precise, p[imprecise, 0])
         return np.asarray(np.log(p[:, 1:]) - np.log(p[:, :1]))
 
-    def _joined(self, own: Floats, learned: Floats) -> Floats:
-        return np.concatenate([own, learned], axis=-1) if self._probit else own + learned
+    def _combine(self, base: Floats, learned: Floats) -> Floats:
+        """BOPR's link takes the base's margin and the correction side by side. The other learners add them."""
+        return np.concatenate([base, learned], axis=-1) if self._probit else base + learned
 
-    def _label_term(self, ids: _Labels, column: Column) -> CategoryTerm:
-        """One term for the base's weights of this column and the learned ones."""
-        own = [term for term in self._base.terms if isinstance(term, CategoryTerm) and term.column == ids.column]
-        codes = np.array([column.codes[str(label)] for label in ids.labels] if column.is_text else ids.labels, float)
-        order, labels = np.argsort(codes), np.unique(np.concatenate([codes, *(term.categories for term in own)]))
-        learned = CategoryTerm(ids.column, codes[order], ids.weights[order], ids.weights[-2], ids.weights[-1])
+    def _with_zero_correction(self, base: Floats) -> Floats:
+        return self._combine(base, np.zeros((*base.shape[:-1], len(self._bias))))
 
-        def base_margins(parts: list[Floats], shape: tuple[int, ...] = ()) -> Floats:
+    def _category_term(self, learned: _CategoryWeights, column: Column) -> CategoryTerm:
+        """One term that holds both the base's weights for this column and the learned ones."""
+        index, weights = learned.column, learned.weights
+        base_terms = [term for term in self._base.terms if isinstance(term, CategoryTerm) and term.column == index]
+        if column.is_text:
+            codes = np.array([column.codes[str(category)] for category in learned.categories], float)
+        else:
+            codes = np.array(learned.categories, float)
+        order = np.argsort(codes)
+        learned_term = CategoryTerm(index, codes[order], weights[order], if_unseen=weights[-2], if_missing=weights[-1])
+        categories = np.unique(np.concatenate([codes, *(term.categories for term in base_terms)]))
+
+        def total(parts: list[Floats], shape: tuple[int, ...] = ()) -> Floats:
             return sum(parts, np.zeros((*shape, self._base.n_margins)))
 
-        known = base_margins([evaluate.term_margins(term, labels) for term in own], labels.shape)
+        base_weights = total([evaluate.term_margins(term, categories) for term in base_terms], categories.shape)
         return CategoryTerm(
-            ids.column,
-            labels,
-            self._joined(known, evaluate.term_margins(learned, labels)),
-            self._joined(base_margins([term.if_unseen for term in own]), learned.if_unseen),
-            self._joined(base_margins([term.if_missing for term in own]), learned.if_missing),
+            index,
+            categories,
+            self._combine(base_weights, evaluate.term_margins(learned_term, categories)),
+            self._combine(total([term.if_unseen for term in base_terms]), learned_term.if_unseen),
+            self._combine(total([term.if_missing for term in base_terms]), learned_term.if_missing),
         )
 
-    def _widened(self, term: Term) -> Term:
-        def padded(own: Floats) -> Floats:
-            return self._joined(own, np.zeros((*own.shape[:-1], len(self._bias))))
 
-        term = replace(term, weights=padded(term.weights), if_missing=padded(term.if_missing))
-        return term if isinstance(term, NumberTerm) else replace(term, if_unseen=padded(term.if_unseen))
-
-
-def _leaves_of_ids(forest: Forest, ids: Ints) -> Ints:
-    """The library's leaf ids as rows of `forest.values`."""
-    span = int(forest.leaf_id.max()) + 1
-    keys = forest.tree_of_leaf * span + forest.leaf_id
-    order = np.argsort(keys)
-    places = np.searchsorted(keys[order], np.arange(forest.n_trees) * span + ids)
-    return order[np.minimum(places, len(order) - 1)]
-
-
-def _routing_as_unseen(forest: Forest, n_labels: dict[int, int]) -> Forest:
-    """The forest with codes from `n_labels[column]` up routed as `UNSEEN` is. Other values go where they did."""
-    limit = np.array([n_labels.get(feature.column, np.nan) - 0.5 for feature in forest.features])
+def _route_new_categories_as_unseen(forest: Forest, n_categories: dict[int, int]) -> Forest:
+    """The forest with codes from `n_categories[column]` up routed as `UNSEEN` is. Other values go where they did."""
+    boundaries = np.array([n_categories.get(feature.column, np.nan) - 0.5 for feature in forest.features])
     splits = np.flatnonzero(~forest.is_leaf)
-    splits = splits[~np.isnan(limit[forest.feature[splits]])]
+    splits = splits[~np.isnan(boundaries[forest.feature[splits]])]
     if not len(splits):
         return forest
-    unseen_right = evaluate.goes_right(forest, splits, np.full(len(splits), UNSEEN))
-    counts, parts, done = forest.n_thresholds.copy(), [], 0
-    for node, right in zip(splits.tolist(), unseen_right, strict=True):
-        thresholds, edge = forest.thresholds_of(node), limit[forest.feature[node]]
-        thresholds = thresholds[thresholds < edge]
-        if len(thresholds) % 2 != right:
-            thresholds = np.append(thresholds, edge)
-        parts += [
-            forest.thresholds[done : forest.threshold_start[node]],
-            thresholds if len(thresholds) else np.array([np.inf]),
-        ]
-        counts[node], done = len(parts[-1]), forest.threshold_start[node + 1]
-    return replace(
-        forest, thresholds=np.concatenate([*parts, forest.thresholds[done:]]), threshold_start=offsets(counts)
-    )
+    unseen_goes_right = evaluate.goes_right(forest, splits, np.full(len(splits), UNSEEN))
+    counts = forest.n_thresholds.copy()
+    parts, n_copied = [], 0
+    for node, goes_right in zip(splits.tolist(), unseen_goes_right, strict=True):
+        boundary = boundaries[forest.feature[node]]
+        thresholds = forest.thresholds_of(node)
+        thresholds = thresholds[thresholds < boundary]
+        if len(thresholds) % 2 != goes_right:
+            thresholds = np.append(thresholds, boundary)
+        if not len(thresholds):
+            thresholds = np.array([np.inf])
+        parts += [forest.thresholds[n_copied : forest.threshold_start[node]], thresholds]
+        counts[node] = len(thresholds)
+        n_copied = forest.threshold_start[node + 1]
+    parts.append(forest.thresholds[n_copied:])
+    return replace(forest, thresholds=np.concatenate(parts), threshold_start=offsets(counts))

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,10 +16,10 @@ from treelr_export.data.tables import Kind, TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
 
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
-_SECONDS |= {"d": 86400, "day": 86400}
+_PANDAS_UNITS = {"": "s", "secs": "s", "mins": "min", "d": "D"}
+_MICROSECOND = timedelta(microseconds=1)
 _LONGEST_WINDOW = timedelta(days=3650)
-_LAST_SECOND = 7_258_118_400  # the year 2200; a number such as 20240131120000 is then no count of milliseconds
+_LAST_SECOND = 7_258_118_400  # the year 2200; a number such as 20240131120000 is then not taken for milliseconds
 
 
 @dataclass(frozen=True)
@@ -29,55 +29,65 @@ class EventLog:
     time: str
 
     def events(
-        self, carried: Sequence[str] = (), *, typed: bool = False, first_place: int = 0, dated_only: bool = False
-    ) -> Iterator[Any]:
-        """At least one Arrow batch of `place`, `id`, `time_us`, and the `carried` columns as `c0`, `c1`, ...
+        self,
+        extra_columns: Sequence[str] = (),
+        *,
+        typed: bool = False,
+        first_position: int = 0,
+        skip_missing_times: bool = False,
+    ) -> Iterator[pa.RecordBatch]:
+        """At least one Arrow batch of `position`, `id`, `time_us`, and the `extra_columns` as `c0`, `c1`, ...
 
-        Carried cells stay as typed, unless `typed` is set or they would mean other numbers in a file with commas
-        between its cells. A row with no time is refused, or with `dated_only` left out.
+        The extra columns are kept as text, unless `typed` is set or the file's decimal marks would be misread in a
+        comma-separated file. A row with no time is refused, unless `skip_missing_times` is set.
         """
         decimals = self.table.dialect.decimals if self.table.dialect else None
         typed |= decimals is not None and (decimals.mark == "," or decimals.doubt_points)
         kinds: dict[str, Kind] = dict.fromkeys(self.ids, "text")
         kinds[self.time] = "times"
-        others = [name for name in self.table.find(carried) if name not in kinds]
+        others = [name for name in self.table.find(extra_columns) if name not in kinds]
         kinds.update(dict.fromkeys(others, "any" if typed else "text"))
         for block in self.table.blocks(list(kinds.items())):
             columns = dict(zip(kinds, block.columns, strict=True))
-            dated = pc.invert(pc.is_null(columns[self.time], nan_is_null=True))
+            has_time = pc.invert(pc.is_null(columns[self.time], nan_is_null=True))
             with reading(self.table.path):
-                if not dated_only and (place := pc.index(dated, False).as_py()) >= 0:
+                position = pc.index(has_time, False).as_py()
+                if position >= 0 and not skip_missing_times:
                     raise TreeLRError(
-                        f"Column {self.time!r} is empty in row {block.rows[place]}. Give every row a time."
+                        f"Column {self.time!r} is empty in row {block.rows[position]}. Give every row a time."
                     )
-                columns = {name: column.filter(dated) for name, column in columns.items()}
+                columns = {name: column.filter(has_time) for name, column in columns.items()}
                 batch = {
-                    "place": pa.array(np.asarray(block.rows, np.int64) + first_place).filter(dated),
-                    "id": _key([columns[name] for name in self.ids]),
+                    "position": pa.array(np.asarray(block.rows, np.int64) + first_position).filter(has_time),
+                    "id": _request_key([columns[name] for name in self.ids]),
                     "time_us": _microseconds(columns[self.time], self.time),
                 }
-            yield pa.record_batch(batch | {f"c{i}": columns[name] for i, name in enumerate(self.table.find(carried))})
+            yield pa.record_batch(
+                batch | {f"c{i}": columns[name] for i, name in enumerate(self.table.find(extra_columns))}
+            )
 
 
 def open_log(path: str | os.PathLike[str], ids: Sequence[str], time: str) -> EventLog:
     table = open_table(path, hints=[*ids, time])
     try:
-        *found, found_time = table.find([*ids, time])
+        *id_names, time_name = table.find([*ids, time])
     except TreeLRError as error:
-        raise TreeLRError(f"{error} Name the columns with --id and --time, or --click-id and --click-time.") from error
-    if found_time in found:
+        raise TreeLRError(
+            f"{error.message} Name the columns with --id and --time, or --click-id and --click-time."
+        ) from error
+    if time_name in id_names:
         raise TreeLRError(f"Column {time!r} cannot be both the ID and the time. Check --id and --time.")
-    return EventLog(table, tuple(found), found_time)
+    return EventLog(table, tuple(id_names), time_name)
 
 
-def _key(columns: list[Any]) -> Any:
+def _request_key(columns: list[pa.Array]) -> pa.Array:
     """The ID columns as one text; null if any is empty."""
-    texts = [pc.utf8_trim_whitespace(_whole(column).cast(pa.string())) for column in columns]
+    texts = [pc.utf8_trim_whitespace(_as_integers(column).cast(pa.string())) for column in columns]
     return pc.binary_join_element_wise(*(pc.if_else(pc.equal(text, ""), None, text) for text in texts), "\x1f")
 
 
-def _whole(ids: Any) -> Any:
-    """pandas saves integers as floats in a column with gaps."""
+def _as_integers(ids: pa.Array) -> pa.Array:
+    """pandas saves integers as floats in a column with missing values."""
     if not pa.types.is_floating(ids.type):
         return ids
     values = ids.to_numpy(zero_copy_only=False)
@@ -86,7 +96,7 @@ def _whole(ids: Any) -> Any:
     return pa.array(values, from_pandas=True).cast(pa.int64())
 
 
-def _microseconds(column: Any, name: str) -> Any:
+def _microseconds(column: pa.Array, name: str) -> pa.Array:
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         zone = getattr(column.type, "tz", None)
         return column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
@@ -99,16 +109,17 @@ def _from_numbers(numbers: Array, where: str) -> Ints:
     """Seconds, milli-, micro- or nanoseconds since 1970: for any date after 1973 the size tells which."""
     size = np.abs(numbers.astype(np.float64))
     per_second = 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], size, side="right")
-    if len(wrong := numbers[~(size / per_second < _LAST_SECOND)]):
+    out_of_range = numbers[~(size / per_second < _LAST_SECOND)]
+    if len(out_of_range):
         raise TreeLRError(
-            f"{where} holds {wrong[0]}, which is not a count of seconds (or milli-, micro- or nanoseconds) since 1970. "
-            "Write dates as 2024-01-31 17:45:00."
+            f"{where} holds {out_of_range[0]}, which is not a count of seconds (or milli-, micro- or nanoseconds) "
+            "since 1970. Write dates as 2024-01-31 17:45:00."
         )
     return np.asarray(np.rint(numbers * (1e6 / per_second)), np.int64)
 
 
-def moment(time: str | datetime) -> int:
-    """A time that the user typed, in microseconds. One with no zone is taken as it stands, like those in the logs."""
+def time_microseconds(time: str | datetime) -> int:
+    """A time that the user typed, in microseconds. With no time zone it counts as UTC, as in the logs."""
     if isinstance(time, str) and re.fullmatch(r"\d+(\.\d*)?", time):
         return int(_from_numbers(np.array([float(time)]), "--now")[0])
     parsed = pd.to_datetime(time, format="ISO8601", utc=True, errors="coerce")
@@ -121,12 +132,14 @@ def time_text(microseconds: int) -> str:
     return str(pd.Timestamp(microseconds, unit="us"))
 
 
-def span(window: str | timedelta) -> int:
+def window_microseconds(window: str | timedelta) -> int:
     """A waiting window, such as `90s`, `10m`, `2h` or `1d`, in microseconds. A plain number is seconds."""
-    seconds = window.total_seconds() if isinstance(window, timedelta) else 0.0
+    duration = window if isinstance(window, timedelta) else timedelta(0)
+    # pandas is handed only a number and a unit: it ignores commas, and would read "1,5h" as 15 hours.
     if match := re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", str(window).strip().lower()):
-        unit = match[2] or "s"
-        seconds = float(match[1]) * _SECONDS.get(unit, _SECONDS.get(unit.removesuffix("s"), 0))
-    if not 0 < seconds <= _LONGEST_WINDOW.total_seconds():
+        number, unit = match.groups()
+        with suppress(ValueError, OverflowError):
+            duration = pd.Timedelta(number + _PANDAS_UNITS.get(unit, unit))
+    if not _MICROSECOND <= duration <= _LONGEST_WINDOW:
         raise TreeLRError(f"The window is {str(window)!r}, but must be a length of time such as 90s, 10m, 2h or 1d.")
-    return round(seconds * 1e6)
+    return round(duration / _MICROSECOND)

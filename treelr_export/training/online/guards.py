@@ -1,4 +1,4 @@
-"""Keep score of an update as it streams past, and refuse one that would harm the model.
+"""Accumulate the metrics of an update, and refuse one that would harm the model.
 
 The limits are wide: on the flights data the weekly rate of delays runs from a fifth to three times what the model
 expects, and that is drift to learn from. A broken feed is further out still.
@@ -12,17 +12,20 @@ import numpy as np
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.metrics import defined, entropy, ratio, row_losses
-from treelr_export.training.online.head import Scored
+from treelr_export.training.online.head import OnlineScores
 
-_COLLAPSE = 6  # times fewer positives than expected, over all the rows
-_SURGE = 8  # times the expected odds
-_LEAST_COUNT = 15  # positives, expected or seen, below which neither is judged
-_STALL = 25  # times fewer positives than expected, in a stretch of the rows
-_STALL_MISSING = 100  # how many more than that it must lack; half as many if the update ends in it
-_STALL_MOST = 0.25  # what one row is expected to add at most, since a stale model can be sure and wrong
-_STALL_SHARE = 0.02  # of all expected positives; a smaller gap does no harm, unless the update ends in it
-_WORSE = 0.05  # of the log loss
-_WORSE_HELD = 0.1
+_COLLAPSE_FACTOR = 6  # times fewer positives than expected, over all the rows
+_SURGE_FACTOR = 8  # times the expected odds
+_MIN_POSITIVES = 15  # expected or observed; with fewer, neither test applies
+
+# A stall is a run of rows with too few positives. Its deficit is expected - _STALL_FACTOR * observed positives.
+_STALL_FACTOR = 25
+_STALL_MIN_DEFICIT = 100  # or half of this, if the run reaches the last row
+_STALL_MIN_FRACTION = 0.02  # of all expected positives; a smaller deficit is harmless, unless it reaches the last row
+_STALL_MAX_PROBABILITY = 0.25  # probabilities are capped, since a stale model can be confidently wrong
+
+_MAX_LOSS_INCREASE = 0.05  # relative to the old model's log loss
+_MAX_CHECKPOINT_LOSS_INCREASE = 0.1
 _STANDARD_ERRORS = 3
 
 
@@ -31,7 +34,7 @@ class UpdateRefused(TreeLRError):
 
 
 @dataclass(frozen=True)
-class Quality:
+class UpdateMetrics:
     ne: float
     log_loss: float
     calibration: float
@@ -40,24 +43,25 @@ class Quality:
         return {name: defined(value) for name, value in vars(self).items()}
 
 
-class _Stall:
-    """The stretch of rows that most lacks positives: a maximum subarray, found as the rows go by."""
+class _StallDetector:
+    """The run of rows with the largest deficit of positives: a streaming maximum subarray."""
 
     def __init__(self) -> None:
         self.worst, self.worst_rows = 0.0, (0, 0)
-        self.last, self.last_start = 0.0, 0  # the worst stretch that reaches the latest row
+        self.last, self.last_start = 0.0, 0  # the worst run that reaches the latest row
 
-    def add(self, lack: Floats, n_rows_before: int) -> None:
-        total = np.cumsum(np.concatenate([[self.last], lack]))
-        floor = np.minimum.accumulate(np.minimum(total, 0))
+    def add(self, deficits: Floats, n_rows_before: int) -> None:
+        total = np.cumsum(np.concatenate([[self.last], deficits]))
+        running_min = np.minimum.accumulate(np.minimum(total, 0))
 
         def start_of(end: int) -> int:
-            return n_rows_before + int(total[: end + 1].argmin()) if floor[end] < 0 else self.last_start
+            return n_rows_before + int(total[: end + 1].argmin()) if running_min[end] < 0 else self.last_start
 
-        end = int((total - floor).argmax())
-        if total[end] - floor[end] > self.worst:
-            self.worst, self.worst_rows = float(total[end] - floor[end]), (start_of(end), n_rows_before + end)
-        self.last, self.last_start = float(total[-1] - floor[-1]), start_of(len(lack))
+        end = int((total - running_min).argmax())
+        if total[end] - running_min[end] > self.worst:
+            self.worst = float(total[end] - running_min[end])
+            self.worst_rows = (start_of(end), n_rows_before + end)
+        self.last, self.last_start = float(total[-1] - running_min[-1]), start_of(len(deficits))
 
 
 class Tally:
@@ -66,34 +70,37 @@ class Tally:
     def __init__(self, n_classes: int) -> None:
         self.n_rows = 0
         self.observed, self.expected = np.zeros(n_classes), np.zeros((2, n_classes))
-        self._loss, self._change_squared = np.zeros(3), np.zeros(2)  # the third loss is of held weights
+        self._loss = np.zeros(3)  # of the old model, the new one, and the checkpoint weights
+        self._squared_differences = np.zeros(2)  # of the last two losses from the first, row by row
         self._moments = np.zeros((2, 2, n_classes))  # for each model, p * y and p * p
-        self._stall = _Stall()
+        self._stall = _StallDetector()
 
-    def add(self, y: Ints, weights: Floats, scored: Scored) -> None:
-        old, new, held = scored.old, scored.new, scored.held
-        assert old is not None and held is not None
-        losses = np.stack([row_losses(y, p) for p in (old, new, held)]) * weights
+    def add(self, y: Ints, weights: Floats, scores: OnlineScores) -> None:
+        old, new, checkpoint = scores.old, scores.new, scores.checkpoint
+        assert old is not None and checkpoint is not None
+        losses = np.stack([row_losses(y, p) for p in (old, new, checkpoint)]) * weights
         self._loss += losses.sum(axis=1)
-        self._change_squared += np.square(losses[1:] - losses[0]).sum(axis=1)
+        self._squared_differences += np.square(losses[1:] - losses[0]).sum(axis=1)
         self.observed += np.bincount(y, weights, len(self.observed))
         self.expected += weights @ np.stack([old, new])
         for moments, p in zip(self._moments, (old, new), strict=True):
             moments[0] += np.bincount(y, weights * p[np.arange(len(y)), y], len(self.observed))
             moments[1] += weights @ p**2
-        self._stall.add(weights * (np.minimum(old[:, 1], _STALL_MOST) - _STALL * (y == 1)), self.n_rows)
+        deficits = np.minimum(old[:, 1], _STALL_MAX_PROBABILITY) - _STALL_FACTOR * (y == 1)
+        self._stall.add(weights * deficits, self.n_rows)
         self.n_rows += len(y)
 
-    def qualities(self) -> tuple[Quality, Quality]:
+    def metrics(self) -> tuple[UpdateMetrics, UpdateMetrics]:
         """As `training.metrics` would give for all the rows at once."""
-        judged = [k for k in np.flatnonzero(self.observed) if k == 1 or len(self.observed) > 2]
+        classes = [k for k in np.flatnonzero(self.observed) if k == 1 or len(self.observed) > 2]
 
-        def quality(loss: float, expected: Floats) -> Quality:
-            mean, ratios = ratio(loss, float(self.observed.sum())), expected[judged] / self.observed[judged]
+        def metrics_of(loss: float, expected: Floats) -> UpdateMetrics:
+            mean = ratio(loss, float(self.observed.sum()))
+            ratios = expected[classes] / self.observed[classes]
             calibration = max(ratios.tolist(), key=lambda value: abs(value - 1), default=math.nan)
-            return Quality(ratio(mean, entropy(self.observed)), mean, calibration)
+            return UpdateMetrics(ratio(mean, entropy(self.observed)), mean, calibration)
 
-        return quality(float(self._loss[0]), self.expected[0]), quality(float(self._loss[1]), self.expected[1])
+        return metrics_of(float(self._loss[0]), self.expected[0]), metrics_of(float(self._loss[1]), self.expected[1])
 
     def fault(self) -> str | None:
         """Why the update should be refused, if it should."""
@@ -101,36 +108,39 @@ class Tally:
         return rates or self._unrelated() or self._worse()
 
     def _rates(self) -> str:
-        seen, expected = np.array([self.observed[1], self.expected[0, 1]]) / self.observed.sum()
-        return f"{100 * seen:.3g}% of the rows are positive, where the model expects {100 * expected:.3g}%"
+        observed, expected = np.array([self.observed[1], self.expected[0, 1]]) / self.observed.sum()
+        return f"{100 * observed:.3g}% of the rows are positive, where the model expects {100 * expected:.3g}%"
 
     def _collapse(self) -> str | None:
-        seen, expected = self.observed[1], self.expected[0, 1]
-        if expected < _LEAST_COUNT or seen * _COLLAPSE >= expected:
+        observed, expected = self.observed[1], self.expected[0, 1]
+        if expected < _MIN_POSITIVES or observed * _COLLAPSE_FACTOR >= expected:
             return None
         return f"The click rate has collapsed: {self._rates()}. Check whether the click feed has stalled."
 
     def _surge(self) -> str | None:
-        (misses, hits), (expected_misses, expected_hits) = self.observed, self.expected[0]
-        if min(hits, expected_misses) < _LEAST_COUNT or hits * expected_misses <= _SURGE * misses * expected_hits:
+        negatives, positives = self.observed
+        expected_negatives, expected_positives = self.expected[0]
+        if min(positives, expected_negatives) < _MIN_POSITIVES:
+            return None
+        if positives * expected_negatives <= _SURGE_FACTOR * negatives * expected_positives:
             return None
         return (
-            f"The click rate has jumped: {self._rates()}. If negatives were down-sampled, give the share that was "
-            "kept as --negative-rate. Otherwise check whether impressions are missing."
+            f"The click rate has jumped: {self._rates()}. If negatives were down-sampled, give the fraction that "
+            "was kept as --negative-rate. Otherwise check whether impressions are missing."
         )
 
     def _stalled(self) -> str | None:
         stall = self._stall
-        if stall.worst > max(_STALL_MISSING, _STALL_SHARE * self.expected[0, 1]):
+        if stall.worst > max(_STALL_MIN_DEFICIT, _STALL_MIN_FRACTION * self.expected[0, 1]):
             start, end = stall.worst_rows
-        elif stall.last > _STALL_MISSING / 2:
+        elif stall.last > _STALL_MIN_DEFICIT / 2:
             start, end = stall.last_start, self.n_rows
         else:
             return None
         return (
-            f"The click rate has collapsed in rows {start + 1:,} to {end:,}: they hold under {1 / _STALL:.0%} of the "
-            "positives that the model expects. Check whether the click feed stalled there, and that the rows are in "
-            "order of time and not of label."
+            f"The click rate has collapsed in rows {start + 1:,} to {end:,}: they hold under "
+            f"{1 / _STALL_FACTOR:.0%} of the positives that the model expects. Check whether the click feed stalled "
+            "there, and that the rows are in order of time and not of label."
         )
 
     def _unrelated(self) -> str | None:
@@ -138,14 +148,17 @@ class Tally:
 
         Drift can also take the old model's slope to 0, but then the new one finds something to learn.
         """
-        total, rates = self.observed.sum(), self.observed / self.observed.sum()
-        spread = self._moments[:, 1] - self.expected**2 / total
-        if not spread.sum(axis=1).min() > 1e-9 * total or total - self.observed.max() < 2 * _LEAST_COUNT:
+        total = self.observed.sum()
+        rates = self.observed / total
+        sum_of_squares = self._moments[:, 1] - self.expected**2 / total  # (2, n_classes), centred
+        spread = sum_of_squares.sum(axis=1)
+        if not spread.min() > 1e-9 * total or total - self.observed.max() < 2 * _MIN_POSITIVES:
             return None
-        old, new = (self._moments[:, 0] - self.expected * rates).sum(axis=1) / spread.sum(axis=1)
-        old_doubt, new_doubt = _STANDARD_ERRORS * np.sqrt(2 * spread @ (rates * (1 - rates))) / spread.sum(axis=1)
-        backwards = old < -0.4 and old + old_doubt < 0
-        if not backwards and not (old < 0.1 and old + old_doubt < 0.6 and new < new_doubt):
+        old_slope, new_slope = (self._moments[:, 0] - self.expected * rates).sum(axis=1) / spread
+        old_error, new_error = _STANDARD_ERRORS * np.sqrt(2 * sum_of_squares @ (rates * (1 - rates))) / spread
+        backwards = old_slope < -0.4 and old_slope + old_error < 0
+        unrelated = old_slope < 0.1 and old_slope + old_error < 0.6 and new_slope < new_error
+        if not backwards and not unrelated:
             return None
         return (
             f"The model ranks these rows {'backwards' if backwards else 'no better than chance'}, so learning from "
@@ -153,11 +166,14 @@ class Tally:
         )
 
     def _worse(self) -> str | None:
-        """Too high a rate can predict the very next row well, so its weights are also judged standing still."""
+        """Too high a learning rate can still predict the very next row well, so the checkpoint is also evaluated."""
         scale = float(self.observed.sum()) * entropy(self.observed)
-        ways = (_WORSE, "scored before they were learned"), (_WORSE_HELD, "scored by weights from a little earlier")
-        for loss, squares, (most, how) in zip(self._loss[1:], self._change_squared, ways, strict=True):
-            if loss - self._loss[0] > max(most * self._loss[0], _STANDARD_ERRORS * math.sqrt(squares)):
+        limits = (
+            (_MAX_LOSS_INCREASE, "scored before they were learned"),
+            (_MAX_CHECKPOINT_LOSS_INCREASE, "scored with the last checkpoint"),
+        )
+        for loss, squares, (max_increase, how) in zip(self._loss[1:], self._squared_differences, limits, strict=True):
+            if loss - self._loss[0] > max(max_increase * self._loss[0], _STANDARD_ERRORS * math.sqrt(squares)):
                 return (
                     f"The update makes the model worse: NE {ratio(loss, scale):.4f} against "
                     f"{ratio(self._loss[0], scale):.4f} for the old model, on rows {how}. If you set --rate, lower it."

@@ -15,43 +15,35 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.source import Source
-from treelr_export.training.online import loop
-from treelr_export.training.online import rate_selection as blend
-from treelr_export.training.online.base import Distinct, Reading, check_base, check_scorable, unscaled
+from treelr_export.training.online import learners, loop
+from treelr_export.training.online.base import EncodedRows, FactorizedColumn, check_base, check_scorable, unscaled
 from treelr_export.training.online.correction import Correction, on_probit_scale
-from treelr_export.training.online.learners import (
-    BOPR,
-    DEFAULT_LEARNER,
-    DEFAULT_MAX_LABELS,
-    N_LANES,
-    candidate_rates,
-    check_settings,
-)
+from treelr_export.training.online.learners import BOPR, DEFAULT_LEARNER, DEFAULT_MAX_CATEGORIES, N_CANDIDATES
 from treelr_export.training.online.state import INTERCEPT, LearnerState
 
 # Whatever is not done row by row is done at fixed row counts, so the result does not depend on how rows are batched.
 _BLOCK_ROWS = 1024
-_EVIDENCE_ROWS = 4 * _BLOCK_ROWS
-_STRETCH_ROWS = 16 * _BLOCK_ROWS  # labels are looked up for this many rows at once, and forgotten only in between
-_FAR_MARGIN = 1e4
+_STATISTICS_ROWS = 4 * _BLOCK_ROWS
+_CHUNK_ROWS = 16 * _BLOCK_ROWS  # categories are looked up for this many rows at once, and forgotten only in between
+_MAX_MARGIN = 1e4
 
 _finders: WeakKeyDictionary[Forest, Callable[[Array], Ints]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
-class Scored:
+class OnlineScores:
     """Probabilities, (n_rows, n_classes)."""
 
     new: Floats  # from the learner, just before it learned from each row
     old: Floats | None  # from the model that was passed as `old`
-    held: Floats | None  # at a fixed rate, from the weights held at this head's last checkpoint; otherwise `old`
+    checkpoint: Floats | None  # at a fixed learning rate, from the weights at this head's last checkpoint; else `old`
 
 
 class OnlineHead:
-    """A frozen base and a learner. `learn` changes `state` in place.
+    """A frozen base model and a learner. `learn` changes `state` in place.
 
-    A setting that is None keeps what `state` has, or at first takes the default. With no `rate`, it is chosen from the
-    data. `max_labels` bounds the labels that are learned for each ID column.
+    A setting that is None keeps its value in `state`, or takes the default if there is no state. With no `rate`, the
+    learning rate is chosen from the data. `max_categories` limits the categories that are learned for each ID column.
     """
 
     def __init__(
@@ -61,83 +53,95 @@ class OnlineHead:
         *,
         learner: str | None = None,
         rate: float | None = None,
-        max_labels: int | None = None,
+        max_categories: int | None = None,
     ) -> None:
-        check_settings(learner, rate, max_labels)
-        self._trees, scorer = base.scorer.forest, unscaled(base.scorer)
+        learners.check_settings(learner, rate, max_categories)
+        self._trees = base.scorer.forest
+        scorer = unscaled(base.scorer)
         self.base = replace(base, scorer=scorer)
         check_base(scorer, learner)
-        ids = {term.column for term in scorer.terms if isinstance(term, CategoryTerm)}
-        ids |= {index for index, column in enumerate(scorer.columns) if column.is_text}
-        shape = scorer.n_margins, scorer.forest.values.size, sorted(ids)
+        id_columns = {term.column for term in scorer.terms if isinstance(term, CategoryTerm)}
+        id_columns |= {index for index, column in enumerate(scorer.columns) if column.is_text}
+        shape = scorer.n_margins, scorer.forest.values.size, sorted(id_columns)
         if state is None:
-            state = LearnerState.start(learner or DEFAULT_LEARNER, rate, DEFAULT_MAX_LABELS, *shape)
+            state = LearnerState.start(learner or DEFAULT_LEARNER, rate, DEFAULT_MAX_CATEGORIES, *shape)
         state.check()
-        if (state.n_margins, state.n_leaf_values, [own.column for own in state.vocabularies]) != shape:
+        if (state.n_margins, state.n_leaf_values, [vocabulary.column for vocabulary in state.vocabularies]) != shape:
             raise TreeLRError("The learner's saved state belongs to other trees. Update an earlier copy of the model.")
-        self.state, self._probit = state, state.learner == BOPR
-        self._has_held = False
-        self._apply_settings(learner, rate, max_labels)
+        self.state = state
+        self._probit = state.learner == BOPR
+        self._passed_checkpoint = False
+        self._apply_settings(learner, rate, max_categories)
 
-        # The slots as `_coordinates` lays them out: each tree's values, then the intercept's and each ID's margins.
-        forest, n_cells = scorer.forest, 1 + len(ids)
-        of_trees = (forest.first_output[:, None] + np.arange(forest.width)).ravel()
-        margin = np.concatenate([of_trees, np.tile(np.arange(scorer.n_margins), n_cells)])
-        self._order, self._slot_start = np.argsort(margin, kind="stable"), offsets(np.bincount(margin))
-        is_id = (np.arange(len(margin)) >= len(of_trees) + scorer.n_margins)[self._order]
-        self.candidates = candidate_rates(state.learner, state.rate, len(of_trees) // scorer.n_margins)
-        rates = self.candidates.T[is_id.astype(int)]
+        # A row's active features are each tree's values, then the intercept and each ID column once for each margin.
+        # The loop takes them sorted by margin.
+        leaf_margins = (scorer.forest.first_output[:, None] + np.arange(scorer.forest.width)).ravel()
+        feature_margins = np.concatenate([leaf_margins, np.tile(np.arange(scorer.n_margins), 1 + len(id_columns))])
+        self._order = np.argsort(feature_margins, kind="stable")
+        self._feature_start = offsets(np.bincount(feature_margins))
+        is_id = self._order >= len(leaf_margins) + scorer.n_margins
+        n_trees = len(leaf_margins) // scorer.n_margins
+        self.candidate_rates = learners.candidate_rates(state.learner, state.rate, n_trees)
+        rates = self.candidate_rates.T[is_id.astype(int)]
         self._rates = loop.aligned(rates / (1 + rates.sum(axis=0)) if self._probit else rates)
 
-    def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, old: Scorer | None = None) -> Scored:
-        """Score each row, then learn from it. `y` holds indices into the classes; `old` is an earlier `scorer()`."""
+    def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, old: Scorer | None = None) -> OnlineScores:
+        """Score each row, then learn from it. `y` holds class indices, and `old` is an earlier `scorer()`."""
         scorer, state = self.base.scorer, self.state
-        y, weights = np.asarray(y), np.ones(len(rows)) if weights is None else np.asarray(weights, np.float64)
+        y = np.asarray(y)
+        weights = np.ones(len(rows)) if weights is None else np.asarray(weights, np.float64)
         assert len(rows) == len(y) == len(weights)
         if not ((weights >= 0) & (weights <= 1e12)).all():
             raise TreeLRError("A row's weight is missing, negative or above 1e12. Give weights from 0 up.")
         check_scorable(scorer, rows)
-        new, before, held = np.empty((3, len(rows), max(scorer.n_margins, 2)))
-        for stretch in _slices(len(rows), lambda: _STRETCH_ROWS - state.n_rows % _STRETCH_ROWS):
-            if state.n_rows % _STRETCH_ROWS == 0:
-                state.forget_stale_labels()
-            ids = self._ids(rows[stretch])
-            cells = [state.cells_of(own, ids[own.column]) for own in state.vocabularies]
-            of_cells = state.coordinates(np.column_stack([np.full(len(y[stretch]), INTERCEPT), *cells]))
-            state.weights, state.history, state.held_weights = map(loop.aligned, state.tables)
-            base, earlier = Reading(scorer, rows[stretch], ids), old and Reading(old, rows[stretch], ids)
-            for block in _slices(len(of_cells), self._start_block):
-                reached = self._leaves(base.matrix(block))
-                coordinates, margins = self._coordinates(reached, of_cells[block]), base.margins(block, reached)
-                work = self._learn_block(coordinates, margins, y[stretch][block], weights[stretch][block])
-                new[stretch][block] = self._blended(work.live)
-                if old and earlier:
-                    before[stretch][block] = evaluate.apply_link(old.link, earlier.margins(block, reached))
-                    watched = self._has_held and state.rate is not None  # a chosen rate is already judged this way
-                    held[stretch][block] = self._blended(work.held) if watched else before[stretch][block]
-        return Scored(new, before, held) if old else Scored(new, None, None)
+        new_scores, old_scores, checkpoint_scores = np.empty((3, len(rows), max(scorer.n_margins, 2)))
+        for chunk in _slices(len(rows), lambda: _CHUNK_ROWS - state.n_rows % _CHUNK_ROWS):
+            if state.n_rows % _CHUNK_ROWS == 0:
+                state.forget_stale_categories()
+            ids = self._factorize_ids(rows[chunk])
+            id_coordinates = self._id_coordinates(ids, len(y[chunk]))
+            base_rows = EncodedRows(scorer, rows[chunk], ids)
+            old_rows = EncodedRows(old, rows[chunk], ids) if old else None
+            for block in _slices(len(id_coordinates), self._start_block):
+                leaves = self._leaves(base_rows.matrix(block))
+                coordinates = self._coordinates(leaves, id_coordinates[block])
+                margins = base_rows.margins(block, leaves)
+                arrays = self._learn_block(coordinates, margins, y[chunk][block], weights[chunk][block])
+                new_scores[chunk][block] = self._mixed_probabilities(arrays.margins)
+                if old is None or old_rows is None:
+                    continue
+                old_scores[chunk][block] = evaluate.apply_link(old.link, old_rows.margins(block, leaves))
+                if self._passed_checkpoint and state.rate is not None:
+                    checkpoint_scores[chunk][block] = self._mixed_probabilities(arrays.checkpoint_margins)
+                else:  # a chosen learning rate has already been validated on the checkpoint weights
+                    checkpoint_scores[chunk][block] = old_scores[chunk][block]
+        return OnlineScores(new_scores, old_scores, checkpoint_scores) if old else OnlineScores(new_scores, None, None)
 
     def probabilities(self, rows: Rows) -> Floats:
-        """(n_rows, n_classes), from the model as it stands, without learning."""
-        scorer, ids = self.scorer(), self._ids(rows)
-        base, own = Reading(self.base.scorer, rows, ids), Reading(scorer, rows, ids)
+        """(n_rows, n_classes), from the current model, without learning."""
+        scorer = self.scorer()
+        ids = self._factorize_ids(rows)
+        base_rows = EncodedRows(self.base.scorer, rows, ids)
+        current_rows = EncodedRows(scorer, rows, ids)
         margins = np.empty((len(rows), scorer.n_margins))
         for block in _slices(len(rows), lambda: _BLOCK_ROWS):
-            margins[block] = own.margins(block, self._leaves(base.matrix(block)))
+            margins[block] = current_rows.margins(block, self._leaves(base_rows.matrix(block)))
         return evaluate.apply_link(scorer.link, margins)
 
-    def shares(self) -> Floats:
-        """(N_LANES,): each candidate rate's part in the model as it stands."""
-        return self.state.shares if self.state.rate is not None else blend.best_shares(self._evidence())
+    def mixing_weights(self) -> Floats:
+        """(N_CANDIDATES,): the weight of each candidate learning rate in the current model."""
+        if self.state.rate is not None:
+            return self.state.mixing_weights
+        return learners.best_mixing_weights(self._loss_statistics())
 
     def scorer(self) -> Scorer:
-        """The model as it stands."""
+        """The current model."""
         return self.to_source().scorer
 
     def to_source(self) -> Source:
         if not self.state.n_rows:
             return self.base
-        correction = Correction(self.base.scorer, self.state, self.shares())
+        correction = Correction(self.base.scorer, self.state, self.mixing_weights())
         return replace(
             self.base,
             scorer=correction.scorer(),
@@ -146,85 +150,105 @@ class OnlineHead:
             checked_against=f"{self.base.checked_against}, plus the weights learned online",
         )
 
-    def _ids(self, rows: Rows) -> dict[int, Distinct]:
-        return {own.column: Distinct.of(self.base.scorer, rows, own.column) for own in self.state.vocabularies}
+    def _factorize_ids(self, rows: Rows) -> dict[int, FactorizedColumn]:
+        columns = [vocabulary.column for vocabulary in self.state.vocabularies]
+        return {column: FactorizedColumn.of(self.base.scorer, rows, column) for column in columns}
+
+    def _id_coordinates(self, ids: dict[int, FactorizedColumn], n_rows: int) -> Ints:
+        """The next rows' coordinates for the intercept and each ID column. The tables grow to hold new categories."""
+        state = self.state
+        indices = [state.assign_weight_indices(vocabulary, ids[vocabulary.column]) for vocabulary in state.vocabularies]
+        state.weights, state.accumulators, state.checkpoint_weights = map(loop.aligned, state.tables)
+        return state.coordinates(np.column_stack([np.full(n_rows, INTERCEPT), *indices])).reshape(n_rows, -1)
 
     def _leaves(self, matrix: Floats) -> Ints:
-        if self._trees not in _finders:  # kept between heads, as `partial_fit` makes one for each call
+        if self._trees not in _finders:  # cached between heads, as `partial_fit` makes one for each call
             _finders[self._trees] = leaf_finder(self._trees, len(self.base.scorer.columns))
         return _finders[self._trees](matrix)
 
-    def _apply_settings(self, learner: str | None, rate: float | None, max_labels: int | None) -> None:
+    def _apply_settings(self, learner: str | None, rate: float | None, max_categories: int | None) -> None:
         state = self.state
-        if learner not in (None, state.learner) or (self._probit and rate not in (None, state.rate)):
+        changes_rate = rate not in (None, state.rate)
+        if learner not in (None, state.learner) or (self._probit and changes_rate):
+            fixed = "learner or prior variance" if self._probit else "learner"
             raise TreeLRError(
                 f"This model has been updated with the learner {state.learner!r}, and its state suits no other "
-                f"learner{' or prior variance' * self._probit}. Keep it, or start again from the model as trained."
+                f"{fixed}. Keep it, or start again from the model as trained."
             )
-        if rate not in (None, state.rate):  # every lane goes on from the model as it stands
-            shares = self.shares()
-            for table in (state.weights, state.history):
-                table[:] = blend.blended(table, shares)[:, None]
-            state.rate, state.shares, state.pending = rate, np.eye(N_LANES)[0], []
-        if max_labels is not None:
-            state.max_labels = max_labels
+        if changes_rate:  # every candidate continues from the current model
+            mixing_weights = self.mixing_weights()
+            for table in (state.weights, state.accumulators):
+                table[:] = learners.mix(table, mixing_weights)[:, None]
+            state.rate = rate
+            state.mixing_weights = learners.first_candidate_only()
+            state.pending_rows = []
+        if max_categories is not None:
+            state.max_categories = max_categories
 
-    def _evidence(self) -> Floats:
+    def _loss_statistics(self) -> Floats:
+        """Of all rows so far, the pending ones included."""
         state = self.state
-        if not state.pending:
-            return state.evidence
-        return state.evidence + blend.evidence_of(state.pending, state.shares, probit=self._probit)
+        if not state.pending_rows:
+            return state.loss_statistics
+        pending = learners.loss_statistics(state.pending_rows, state.mixing_weights, probit=self._probit)
+        return state.loss_statistics + pending
 
     def _start_block(self) -> int:
-        """Do what falls due before the next row, and say how many rows may pass before more does."""
+        """Refit the mixing weights and take a checkpoint, if either is due. Returns the size of the next block."""
         state = self.state
         at_checkpoint = state.n_rows >= state.next_checkpoint
-        if at_checkpoint or state.n_rows % _EVIDENCE_ROWS == 0:
-            state.evidence, state.pending = self._evidence(), []
-            state.shares = self.shares()
+        if at_checkpoint or state.n_rows % _STATISTICS_ROWS == 0:
+            state.loss_statistics = self._loss_statistics()
+            state.pending_rows = []
+            state.mixing_weights = self.mixing_weights()
         if at_checkpoint:
-            state.evidence = blend.faded(state.evidence)
-            state.held_weights[:], self._has_held = state.weights, True
-            state.next_checkpoint = state.n_rows + blend.rows_to_next_checkpoint(state.n_rows)
+            state.loss_statistics = learners.decayed(state.loss_statistics)
+            state.checkpoint_weights[:] = state.weights
+            state.next_checkpoint = state.n_rows + learners.rows_to_next_checkpoint(state.n_rows)
+            self._passed_checkpoint = True
         return min(state.next_checkpoint - state.n_rows, _BLOCK_ROWS - state.n_rows % _BLOCK_ROWS)
 
-    def _coordinates(self, reached: Ints, of_cells: Ints) -> Ints:
-        """(n_rows, n_slots)."""
-        width, of_cells = self._trees.width, of_cells.reshape(len(reached), -1)
+    def _coordinates(self, leaves: Ints, id_coordinates: Ints) -> Ints:
+        """(n_rows, n_active_features), sorted by margin."""
         if self.state.n_margins == 1:
-            return np.ascontiguousarray(np.hstack([reached, of_cells]))
-        of_leaves = (reached[:, :, None] * width + np.arange(width)).reshape(len(reached), -1)
-        return np.hstack([of_leaves, of_cells]).take(self._order, axis=1)
+            return np.ascontiguousarray(np.hstack([leaves, id_coordinates]))
+        width = self._trees.width
+        leaf_coordinates = (leaves[:, :, None] * width + np.arange(width)).reshape(len(leaves), -1)
+        return np.hstack([leaf_coordinates, id_coordinates]).take(self._order, axis=1)
 
-    def _learn_block(self, coordinates: Ints, margins: Floats, y: Ints, weights: Floats) -> loop.Work:
+    def _learn_block(self, coordinates: Ints, margins: Floats, y: Ints, weights: Floats) -> loop.LoopArrays:
         state = self.state
-        margins = on_probit_scale(margins) if self._probit else np.clip(margins, -_FAR_MARGIN, _FAR_MARGIN)
-        classes = np.arange(state.n_margins) if state.n_margins > 1 else np.array([1])
-        work = loop.Work(
+        margins = on_probit_scale(margins) if self._probit else np.clip(margins, -_MAX_MARGIN, _MAX_MARGIN)
+        class_of_margin = np.arange(state.n_margins) if state.n_margins > 1 else np.array([1])
+        arrays = loop.LoopArrays(
             coordinates=coordinates,
-            slot_start=self._slot_start,
+            feature_start=self._feature_start,
             rates=self._rates,
-            offsets=np.ascontiguousarray(margins, np.float32),
-            targets=(y[:, None] == classes).astype(np.float32),
+            base_margins=np.ascontiguousarray(margins, np.float32),
+            targets=(y[:, None] == class_of_margin).astype(np.float32),
             row_weights=weights.astype(np.float32),
             weights=state.weights,
-            history=state.history,
-            held_weights=state.held_weights,
-            live=np.empty((*margins.shape, N_LANES), np.float32),
-            held=np.empty((*margins.shape, N_LANES), np.float32),
+            accumulators=state.accumulators,
+            checkpoint_weights=state.checkpoint_weights,
+            margins=np.empty((*margins.shape, N_CANDIDATES), np.float32),
+            checkpoint_margins=np.empty((*margins.shape, N_CANDIDATES), np.float32),
         )
-        loop.run(state.learner, work, n_rows_before=state.n_rows)
+        loop.run(state.learner, arrays, n_rows_before=state.n_rows)
         state.n_rows += len(y)
         if state.rate is None:
-            more = [work.held, work.offsets, work.targets, work.row_weights]
-            state.pending = [np.concatenate(pair) for pair in zip(state.pending, more, strict=False)] or more
-        return work
+            pending = [arrays.checkpoint_margins, arrays.base_margins, arrays.targets, arrays.row_weights]
+            if state.pending_rows:
+                pending = [np.concatenate(pair) for pair in zip(state.pending_rows, pending, strict=True)]
+            state.pending_rows = pending
+        return arrays
 
-    def _blended(self, margins: Array) -> Floats:
-        return blend.probabilities(blend.blended(margins, self.state.shares), probit=self._probit)
+    def _mixed_probabilities(self, margins: Array) -> Floats:
+        return learners.probabilities(learners.mix(margins, self.state.mixing_weights), probit=self._probit)
 
 
 def _slices(n_rows: int, next_size: Callable[[], int]) -> Iterator[slice]:
     start = 0
     while start < n_rows:
-        yield slice(start, start := start + next_size())
+        stop = start + next_size()
+        yield slice(start, stop)
+        start = stop

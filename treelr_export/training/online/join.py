@@ -19,14 +19,20 @@ import pyarrow as pa
 
 from treelr_export.data.column_names import loosely
 from treelr_export.data.writer import writing_table
-from treelr_export.errors import TreeLRError
-from treelr_export.training.online.event_logs import EventLog, moment, open_log, span, time_text
+from treelr_export.errors import TreeLRError, names_arguments
+from treelr_export.training.online.event_logs import (
+    EventLog,
+    open_log,
+    time_microseconds,
+    time_text,
+    window_microseconds,
+)
 
 FIRST_CLICK = "first_click_time"  # the column in which a held impression carries its click to the next join
 
 _REQUESTS = """
 CREATE TABLE requests AS
-SELECT id, time_us, min(place) AS place FROM impressions
+SELECT id, time_us, min(position) AS position FROM impressions
 JOIN (SELECT id, min(time_us) AS time_us FROM impressions GROUP BY id) USING (id, time_us) GROUP BY id, time_us
 """
 _FIRST_CLICKS = """
@@ -36,7 +42,7 @@ FROM clicks c LEFT JOIN requests i USING (id) WHERE c.id IS NOT NULL GROUP BY c.
 """
 _OUTCOMES = """
 CREATE TABLE outcomes AS
-SELECT i.place, i.time_us + $window > $now AS held, c.id IS NOT NULL AS has_click,
+SELECT i.position, i.time_us + $window > $now AS held, c.id IS NOT NULL AS has_click,
        coalesce(c.first_after <= i.time_us + $window, false) AS clicked, c.first_after, c.earliest
 FROM requests i LEFT JOIN first_clicks c USING (id)
 """
@@ -82,20 +88,24 @@ class Join:
 
     @property
     def click_coverage(self) -> float | None:
-        """The share of clicks that became labels, leaving out repeats and those of held impressions."""
-        settled = self.n_clicks - self.n_held_clicks - self.n_duplicate_clicks
-        return self.n_joined_clicks / settled if settled else None
+        """The fraction of clicks that became labels, leaving out repeats and those of held impressions."""
+        n_eligible = self.n_clicks - self.n_held_clicks - self.n_duplicate_clicks
+        return self.n_joined_clicks / n_eligible if n_eligible else None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self) | {"click_coverage": self.click_coverage}
 
     def __str__(self) -> str:
-        coverage = "no click is settled yet" if self.click_coverage is None else f"{self.click_coverage:.1%}"
-        kept = f"in {self.held_output}" if self.held_output else "--held FILE keeps them for the next join"
+        coverage = "no click can be counted yet" if self.click_coverage is None else f"{self.click_coverage:.1%}"
+        held_back = f"{self.n_held:,} whose window is still open at {self.now}"
+        if self.n_held:
+            held_back += (
+                f"; in {self.held_output}" if self.held_output else "; --held FILE keeps them for the next join"
+            )
         lines = {
             "Read": f"{self.n_impressions:,} impressions, {self.n_clicks:,} clicks",
             "Labelled": f"{self.n_labelled:,} impressions, {self.n_joined_clicks:,} of them clicked, in {self.output}",
-            "Held back": f"{self.n_held:,} whose window is still open at {self.now}" + f"; {kept}" * bool(self.n_held),
+            "Held back": held_back,
             "Click coverage": coverage,
             "Late clicks": f"{self.n_late_clicks:,} after the window of {timedelta(seconds=self.window_seconds)}",
             "Other clicks": f"{self.n_unmatched_clicks:,} with no impression, {self.n_early_clicks:,} dated before "
@@ -108,6 +118,7 @@ class Join:
         return "\n".join(f"{name:<15} {line}" for name, line in lines.items())
 
 
+@names_arguments(id="id_columns", click_id="click_id_columns")
 def join(
     impressions: str | os.PathLike[str],
     clicks: str | os.PathLike[str],
@@ -129,15 +140,17 @@ def join(
     `now` is the time up to which the clicks are complete. By default it is that of the last click, so a feed that
     has stalled holds impressions back. `held` is a file for those, and `resume` one that an earlier join wrote.
     """
-    window_us, now_us = span(window), None if now is None else moment(now)
-    shown = open_log(impressions, id_columns, time)
-    clicked = open_log(clicks, click_id_columns or id_columns, click_time or time)
-    earlier = open_log(resume, id_columns, time) if resume else None
-    if len(shown.ids) != len(clicked.ids):
+    window_us = window_microseconds(window)
+    now_us = None if now is None else time_microseconds(now)
+    impression_log = open_log(impressions, id_columns, time)
+    click_log = open_log(clicks, click_id_columns or id_columns, click_time or time)
+    held_log = open_log(resume, id_columns, time) if resume else None
+    if len(impression_log.ids) != len(click_log.ids):
         raise TreeLRError("Impressions and clicks need the same number of ID columns. Repeat --click-id for each --id.")
-    if taken := [name for name in shown.table.names if loosely(name) in (loosely(label), loosely(FIRST_CLICK))]:
-        fix = "Pass it as --resume." if loosely(taken[0]) == loosely(FIRST_CLICK) else "Choose another --label."
-        raise TreeLRError(f"{impressions} already has a column {taken[0]!r}. {fix}")
+    reserved = loosely(label), loosely(FIRST_CLICK)
+    if clashes := [name for name in impression_log.table.names if loosely(name) in reserved]:
+        fix = "Pass it as --resume." if loosely(clashes[0]) == loosely(FIRST_CLICK) else "Choose another --label."
+        raise TreeLRError(f"{impressions} already has a column {clashes[0]!r}. {fix}")
     if held and os.path.realpath(held) == os.path.realpath(output):
         raise TreeLRError(f"{output} cannot hold both the labelled and the held impressions. Choose two names.")
 
@@ -147,9 +160,11 @@ def join(
         write = stack.enter_context(writing_table(output, inputs=inputs))
         database = stack.enter_context(_database())
         progress("Reading")
-        _load(database, shown, clicked, earlier, typed=Path(output).suffix.lower() in (".parquet", ".pq"))
+        _load(database, impression_log, click_log, held_log, typed=Path(output).suffix.lower() in (".parquet", ".pq"))
         progress("Joining")
-        if now_us is None and (now_us := _value(database, "SELECT max(time_us) FROM clicks")) is None:
+        if now_us is None:
+            now_us = _scalar(database, "SELECT max(time_us) FROM clicks")
+        if now_us is None:
             raise TreeLRError(
                 f"{clicks} holds no clicks, so the click feed may have stalled. If there truly were none, give the "
                 "time up to which it is complete as --now."
@@ -160,7 +175,7 @@ def join(
         result = Join(str(output), str(held) if held else None, window_us / 1e6, time_text(now_us), **counts)
         _check(result, database)
         progress("Writing")
-        names = list(shown.table.names)
+        names = list(impression_log.table.names)
         _write(database, write, "clicked::TINYINT", "NOT held", [*names, label])
         if write_held:
             first_click = "make_timestamp(coalesce(first_after, earliest))"
@@ -169,7 +184,7 @@ def join(
 
 
 @contextmanager
-def _database() -> Iterator[Any]:
+def _database() -> Iterator[duckdb.DuckDBPyConnection]:
     settings: dict[str, Any] = {"memory_limit": "1GB", "threads": 2, "autoinstall_known_extensions": False}
     with tempfile.TemporaryDirectory(prefix="treelr-join-") as folder:
         try:
@@ -182,25 +197,33 @@ def _database() -> Iterator[Any]:
             ) from error
 
 
-def _value(database: Any, query: str) -> Any:
+def _scalar(database: duckdb.DuckDBPyConnection, query: str) -> Any:
     return database.execute(query).fetchall()[0][0]
 
 
-def _load(database: Any, shown: EventLog, clicked: EventLog, earlier: EventLog | None, *, typed: bool) -> None:
-    """The views `impressions` (place, id, time_us, c0, c1, ...) and `clicks` (id, time_us)."""
-    names = shown.table.names
-    _store(database, "new_impressions", shown.events(names, typed=typed))
-    _store(database, "new_clicks", clicked.events())
+def _load(
+    database: duckdb.DuckDBPyConnection,
+    impression_log: EventLog,
+    click_log: EventLog,
+    held_log: EventLog | None,
+    *,
+    typed: bool,
+) -> None:
+    """The views `impressions` (position, id, time_us, c0, c1, ...) and `clicks` (id, time_us)."""
+    names = impression_log.table.names
+    _store(database, "new_impressions", impression_log.events(names, typed=typed))
+    _store(database, "new_clicks", click_log.events())
     impressions, clicks = "FROM new_impressions", "SELECT id, time_us FROM new_clicks"
-    if earlier:
-        _store(database, "held_impressions", earlier.events(names, typed=typed, first_place=-(2**62)))
-        _store(database, "held_clicks", open_log(earlier.table.path, earlier.ids, FIRST_CLICK).events(dated_only=True))
+    if held_log:
+        _store(database, "held_impressions", held_log.events(names, typed=typed, first_position=-(2**62)))
+        held_clicks = open_log(held_log.table.path, held_log.ids, FIRST_CLICK)
+        _store(database, "held_clicks", held_clicks.events(skip_missing_times=True))
         impressions += " UNION ALL FROM held_impressions"
         clicks += " UNION ALL SELECT id, time_us FROM held_clicks"
     database.execute(f"CREATE VIEW impressions AS {impressions}").execute(f"CREATE VIEW clicks AS {clicks}")
 
 
-def _store(database: Any, table: str, batches: Iterator[Any]) -> None:
+def _store(database: duckdb.DuckDBPyConnection, table: str, batches: Iterator[pa.RecordBatch]) -> None:
     """Batches are pulled here and not by DuckDB, which would bury a reader's message in its own."""
     first = next(batches)
     database.from_arrow(pa.Table.from_batches([first.slice(0, 0)])).create(table)
@@ -210,14 +233,15 @@ def _store(database: Any, table: str, batches: Iterator[Any]) -> None:
     database.commit()
 
 
-def _check(result: Join, database: Any) -> None:
+def _check(result: Join, database: duckdb.DuckDBPyConnection) -> None:
     if not result.n_impressions:
         raise TreeLRError("The impressions file holds no rows. Check that it is the right file.")
     if result.n_unmatched_clicks and result.n_unmatched_clicks == result.n_clicks - result.n_duplicate_clicks:
-        shown, clicked = (_value(database, f"SELECT min(id) FROM {log}") for log in ("impressions", "clicks"))
+        impression_id = _scalar(database, "SELECT min(id) FROM impressions")
+        click_id = _scalar(database, "SELECT min(id) FROM clicks")
         raise TreeLRError(
-            f"No click has the ID of an impression. An impression's looks like {shown!r}, and a click's like "
-            f"{clicked!r}. Check --id and --click-id, and that both files cover the same time."
+            f"No click has the ID of an impression. An impression's looks like {impression_id!r}, and a click's "
+            f"like {click_id!r}. Check --id and --click-id, and that both files cover the same time."
         )
     if result.n_early_clicks > max(result.n_joined_clicks, 3):
         raise TreeLRError(
@@ -226,9 +250,17 @@ def _check(result: Join, database: Any) -> None:
         )
 
 
-def _write(database: Any, write: Callable[[Any], None], last_column: str, which: str, names: list[str]) -> None:
-    query = f"SELECT i.* EXCLUDE (place, id, time_us), {last_column} FROM impressions i JOIN outcomes USING (place)"
-    reader = database.sql(f"{query} WHERE {which} ORDER BY time_us, place").to_arrow_reader(1 << 15)
+def _write(
+    database: duckdb.DuckDBPyConnection,
+    write: Callable[[pa.Table | pa.RecordBatch], None],
+    last_column: str,
+    condition: str,
+    names: list[str],
+) -> None:
+    query = (
+        f"SELECT i.* EXCLUDE (position, id, time_us), {last_column} FROM impressions i JOIN outcomes USING (position)"
+    )
+    reader = database.sql(f"{query} WHERE {condition} ORDER BY time_us, position").to_arrow_reader(1 << 15)
     write(reader.schema.empty_table().rename_columns(names))
     for batch in reader:
         write(batch.rename_columns(names))

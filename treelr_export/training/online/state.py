@@ -1,149 +1,180 @@
-"""All that a learner remembers between updates: plain arrays, lists and dicts, as they are pickled."""
+"""All that a learner keeps between updates: plain arrays, lists and dicts, as they are pickled."""
 
 from dataclasses import dataclass, field, fields
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
-from treelr_export.training.online.base import Distinct
-from treelr_export.training.online.learners import LEARNERS, N_LANES
+from treelr_export.training.online.base import FactorizedColumn
+from treelr_export.training.online.learners import LEARNERS, N_CANDIDATES, first_candidate_only
 
-FORMAT_VERSION = 1
-INTERCEPT = 0  # the first cell
+FORMAT_VERSION = 2
+INTERCEPT = 0  # its weight index
+
+_RENAMED_SINCE_VERSION_1 = {
+    "cells": "weight_indices",
+    "n_cells": "n_weight_indices",
+    "free_cells": "free_weight_indices",
+    "max_labels": "max_categories",
+    "history": "accumulators",
+    "held_weights": "checkpoint_weights",
+    "shares": "mixing_weights",
+    "evidence": "loss_statistics",
+    "pending": "pending_rows",
+}
 
 
 @dataclass(eq=False)
 class Vocabulary:
-    """The labels of one ID column, each with a *cell*: one weight for each margin."""
+    """The categories of one ID column, each with the index of its weights."""
 
     column: int
-    missing: int  # the cell of a missing value
-    other: int  # the cell of any label that has none of its own
-    cells: dict[str | float, int] = field(default_factory=dict)
+    missing: int  # the weight index of a missing value
+    other: int  # the weight index of every category that is not in the vocabulary
+    weight_indices: dict[str | float, int] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_renamed(state))
 
 
 @dataclass(eq=False)
 class LearnerState:
-    """The tables have a row for each leaf value of the base model, then `n_margins` rows for each cell."""
+    """The learned weights, for every candidate learning rate, and what is needed to go on learning.
+
+    The intercept and each category have a *weight index*. A *coordinate* is a row of the three `tables`: there is one
+    for each leaf value of the base model, and then `n_margins` for each weight index.
+    """
 
     learner: str
-    rate: float | None
-    max_labels: int
+    rate: float | None  # the fixed learning rate, or None if it is chosen from the data
+    max_categories: int  # in each vocabulary
     n_margins: int
     n_leaf_values: int
     vocabularies: list[Vocabulary]
-    weights: Array  # float32, (n_coordinates, N_LANES)
-    history: Array  # the same
-    held_weights: Array  # the same; `weights` as of the last checkpoint
-    last_seen: Ints  # (room for cells,); the last row that reached each
-    n_cells: int
-    free_cells: list[int] = field(default_factory=list)
+    weights: Array  # float32, (n_coordinates, N_CANDIDATES)
+    accumulators: Array  # the same; sums of squared gradients, row counts, or BOPR's reduction in variance
+    checkpoint_weights: Array  # the same; `weights` at the last checkpoint
+    last_seen: Ints  # for each allocated weight index, the last row that used it
+    n_weight_indices: int
+    free_weight_indices: list[int] = field(default_factory=list)  # of forgotten categories
     n_rows: int = 0
     next_checkpoint: int = 0
-    shares: Floats = field(default_factory=lambda: np.eye(N_LANES)[0])  # of each lane, by `evidence`
-    evidence: Floats = field(default_factory=lambda: np.zeros((N_LANES + 2, N_LANES)))  # see `blend`
-    pending: list[Array] = field(default_factory=list)  # the rows that are not yet in `evidence`
+    mixing_weights: Floats = field(default_factory=first_candidate_only)
+    loss_statistics: Floats = field(default_factory=lambda: np.zeros((N_CANDIDATES + 2, N_CANDIDATES)))
+    pending_rows: list[Array] = field(default_factory=list)  # those that are not yet in `loss_statistics`
     learned_files: list[str] = field(default_factory=list)  # SHA-256 of the latest files, to notice a repeat
     version: int = FORMAT_VERSION
 
     @classmethod
     def start(
-        cls, learner: str, rate: float | None, max_labels: int, n_margins: int, n_leaf_values: int, ids: list[int]
+        cls,
+        learner: str,
+        rate: float | None,
+        max_categories: int,
+        n_margins: int,
+        n_leaf_values: int,
+        id_columns: list[int],
     ) -> "LearnerState":
-        vocabularies = [Vocabulary(column, 1 + 2 * place, 2 + 2 * place) for place, column in enumerate(ids)]
-        n_cells = 1 + 2 * len(ids)
-        weights, history, held = (
-            np.zeros((n_leaf_values + n_cells * n_margins, N_LANES), np.float32) for _ in range(3)
-        )
-        last_seen = np.zeros(n_cells, np.int64)
+        n_weight_indices = 1 + 2 * len(id_columns)
+        shape = (n_leaf_values + n_weight_indices * n_margins, N_CANDIDATES)
         return cls(
             learner,
             rate,
-            max_labels,
+            max_categories,
             n_margins,
             n_leaf_values,
-            vocabularies,
-            weights,
-            history,
-            held,
-            last_seen,
-            n_cells,
+            [Vocabulary(column, missing=1 + 2 * i, other=2 + 2 * i) for i, column in enumerate(id_columns)],
+            weights=np.zeros(shape, np.float32),
+            accumulators=np.zeros(shape, np.float32),
+            checkpoint_weights=np.zeros(shape, np.float32),
+            last_seen=np.zeros(n_weight_indices, np.int64),
+            n_weight_indices=n_weight_indices,
         )
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if state.get("version") == 1:
+            state = _renamed(state) | {"version": 2}
+        vars(self).update(state)
 
     @property
     def tables(self) -> tuple[Array, Array, Array]:
-        return self.weights, self.history, self.held_weights
+        return self.weights, self.accumulators, self.checkpoint_weights
 
     def check(self) -> None:
         """Refuse a state that would send the compiled loop outside its tables."""
         check_version(vars(self).get("version"))
-        if set(vars(self)) != {own.name for own in fields(self)} or not self._is_whole():
+        if set(vars(self)) != {member.name for member in fields(self)} or not self._is_consistent():
             raise TreeLRError("The learner's saved state is damaged. Update an earlier copy of the model.")
 
-    def _is_whole(self) -> bool:
-        shape = (self.n_leaf_values + len(self.last_seen) * self.n_margins, N_LANES)
-        cells = [INTERCEPT, *self.free_cells]
+    def _is_consistent(self) -> bool:
+        shape = (self.n_leaf_values + len(self.last_seen) * self.n_margins, N_CANDIDATES)
+        indices = [INTERCEPT, *self.free_weight_indices]
         for vocabulary in self.vocabularies:
-            cells += [vocabulary.missing, vocabulary.other, *vocabulary.cells.values()]
+            indices += [vocabulary.missing, vocabulary.other, *vocabulary.weight_indices.values()]
         return (
             self.learner in LEARNERS
             and all(table.shape == shape for table in self.tables)
-            and min(cells) >= 0
-            and max(cells) < self.n_cells <= len(self.last_seen)
+            and min(indices) >= 0
+            and max(indices) < self.n_weight_indices <= len(self.last_seen)
         )
 
-    def coordinates(self, cells: Ints) -> Ints:
-        """(..., n_margins): the rows of the tables that belong to these cells."""
-        return self.n_leaf_values + cells[..., None] * self.n_margins + np.arange(self.n_margins)
+    def coordinates(self, weight_indices: Ints) -> Ints:
+        """(..., n_margins): the rows of the tables that belong to these weight indices."""
+        return self.n_leaf_values + weight_indices[..., None] * self.n_margins + np.arange(self.n_margins)
 
-    def cells_of(self, vocabulary: Vocabulary, distinct: Distinct) -> Ints:
-        """The cell of each of the next rows' values. New labels get one, in order of arrival, while there is room."""
-        labels, known = distinct.values, vocabulary.cells
-        found = np.array([*map(known.get, labels, repeat(-1)), vocabulary.missing], np.int64)
-        for place in np.flatnonzero(found < 0).tolist():
-            label = labels[place]
-            if label == "":
-                found[place] = vocabulary.missing
-            elif len(known) >= self.max_labels or label in (np.inf, -np.inf):
-                found[place] = vocabulary.other
+    def assign_weight_indices(self, vocabulary: Vocabulary, column: FactorizedColumn) -> Ints:
+        """The weight index for each of the next rows. New categories get one in order of arrival, up to the limit."""
+        known = vocabulary.weight_indices
+        index_of_code = np.array([*map(known.get, column.uniques, repeat(-1)), vocabulary.missing], np.int64)
+        for code in np.flatnonzero(index_of_code < 0).tolist():
+            category = column.uniques[code]
+            if category == "":
+                index_of_code[code] = vocabulary.missing
+            elif len(known) >= self.max_categories or category in (np.inf, -np.inf):
+                index_of_code[code] = vocabulary.other
             else:
-                found[place] = known[label] = self._new_cell()
-        cells: Ints = found[distinct.places]
-        np.maximum.at(self.last_seen, cells, np.arange(self.n_rows, self.n_rows + len(cells)))
-        return cells
+                index_of_code[code] = known[category] = self._new_weight_index()
+        indices: Ints = index_of_code[column.codes]
+        np.maximum.at(self.last_seen, indices, np.arange(self.n_rows, self.n_rows + len(indices)))
+        return indices
 
-    def forget_stale_labels(self) -> None:
-        """Make room in each full vocabulary: the quarter of its labels that has gone longest unseen is forgotten."""
+    def forget_stale_categories(self) -> None:
+        """Make room in each full vocabulary, by forgetting the least recently seen quarter of its categories."""
         for vocabulary in self.vocabularies:
-            if len(vocabulary.cells) < self.max_labels:
+            known = vocabulary.weight_indices
+            if len(known) < self.max_categories:
                 continue
-            labels, cells = list(vocabulary.cells), np.array(list(vocabulary.cells.values()), np.int64)
-            n_kept = self.max_labels - self.max_labels // 4
-            stale = np.argsort(self.last_seen[cells])[: len(cells) - n_kept]
-            for place in stale.tolist():
-                self.free_cells.append(vocabulary.cells.pop(labels[place]))
+            categories = list(known)
+            indices = np.array(list(known.values()), np.int64)
+            n_kept = self.max_categories - self.max_categories // 4
+            stale = np.argsort(self.last_seen[indices])[: len(indices) - n_kept]
+            for position in stale.tolist():
+                self.free_weight_indices.append(known.pop(categories[position]))
             for table in self.tables:
-                table[self.coordinates(cells[stale])] = 0
+                table[self.coordinates(indices[stale])] = 0
 
-    def _new_cell(self) -> int:
-        if self.free_cells:
-            return self.free_cells.pop()
-        if self.n_cells == len(self.last_seen):
-            more = max(self.n_cells // 2, 256)
-            self.last_seen = np.pad(self.last_seen, (0, more))
-            self.weights, self.history, self.held_weights = (
-                np.pad(table, ((0, more * self.n_margins), (0, 0))) for table in self.tables
+    def _new_weight_index(self) -> int:
+        if self.free_weight_indices:
+            return self.free_weight_indices.pop()
+        if self.n_weight_indices == len(self.last_seen):
+            n_added = max(self.n_weight_indices // 2, 256)
+            self.last_seen = np.pad(self.last_seen, (0, n_added))
+            self.weights, self.accumulators, self.checkpoint_weights = (
+                np.pad(table, ((0, n_added * self.n_margins), (0, 0))) for table in self.tables
             )
-        self.n_cells += 1
-        return self.n_cells - 1
+        self.n_weight_indices += 1
+        return self.n_weight_indices - 1
 
 
-def check_version(version: Any) -> None:
-    if version != FORMAT_VERSION:
+def check_version(version: object) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise TreeLRError(
-            f"The updated model has format version {version}, but this treelr-export reads version {FORMAT_VERSION}. "
-            "Use the release that wrote it, or a later one."
+            f"The updated model has format version {version}, but this treelr-export reads versions 1 to "
+            f"{FORMAT_VERSION}. Use the release that wrote it, or a later one."
         )
+
+
+def _renamed(state: dict[str, object]) -> dict[str, object]:
+    return {_RENAMED_SINCE_VERSION_1.get(name, name): value for name, value in state.items()}

@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from treelr_export._format import listing, table, titled
+from treelr_export._format import counted, listing, table, titled
 from treelr_export.data.atomic import replacing
 from treelr_export.data.column_names import listed, search
+from treelr_export.data.frames import to_frame
 from treelr_export.data.model_rows import stream_rows
 from treelr_export.data.tables import TableFile, open_table, reading
-from treelr_export.errors import TreeLRError
+from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.export.pipeline import Export, export_model
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.model.arrays import Array, Dtype, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.model.scorer import Scorer
 from treelr_export.readers.request import Given, load, sample_of
-from treelr_export.training.online.base import check_scorable, column_values
-from treelr_export.training.online.guards import Quality, Tally, UpdateRefused
+from treelr_export.training.online.base import check_scorable
+from treelr_export.training.online.guards import Tally, UpdateMetrics, UpdateRefused
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import BOPR
 from treelr_export.training.online.updated import UpdatedModel
@@ -37,54 +38,66 @@ _FILES_REMEMBERED = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Update:
+    """What `update` learned and wrote."""
+
     n_rows: int
-    n_rows_ever: int
-    old: Quality
-    new: Quality  # of each row just before it was learned
+    n_rows_since_training: int
+    old: UpdateMetrics
+    new: UpdateMetrics  # of each row just before it was learned
     learner: str
-    rates: tuple[tuple[float, float, float], ...]  # share of the model, leaf rate and ID rate; largest share first
-    n_labels: dict[str, int]  # with a weight of their own, for each ID column
-    overruled: str | None  # why the update would have been refused without `force`
+    rates: tuple[tuple[float, float, float], ...]  # mixing weight and learning rates for leaves and IDs; largest first
+    n_categories: dict[str, int]  # in each ID column's vocabulary
+    refusal: str | None  # why the update would have been refused without `force`
     output: Path
     onnx: Path
     export: Export
 
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {
+    def to_dict(self) -> dict[str, object]:
+        return {
+            "n_rows": self.n_rows,
+            "n_rows_ever": self.n_rows_since_training,
             "old": self.old.to_dict(),
             "new": self.new.to_dict(),
+            "learner": self.learner,
             "rates": [dict(zip(("share", "leaf_rate", "id_rate"), rate, strict=True)) for rate in self.rates],
+            "n_labels": self.n_categories,
+            "overruled": self.refusal,
             "output": str(self.output),
             "onnx": str(self.onnx),
             "export": self.export.to_dict(),
         }
 
     def __str__(self) -> str:
-        def figures(quality: Quality) -> list[str]:
-            return [f"{quality.ne:.4f}", f"{quality.log_loss:.4f}", f"{quality.calibration:.3f}"]
+        def figures(metrics: UpdateMetrics) -> list[str]:
+            return [f"{metrics.ne:.4f}", f"{metrics.log_loss:.4f}", f"{metrics.calibration:.3f}"]
 
-        def rate(share: float, leaves: float, ids: float) -> str:
-            both = (
-                f"{leaves:.3g} for leaves and {ids:.3g} for IDs" if self.n_labels and ids != leaves else f"{leaves:.3g}"
-            )
-            return f"{share:4.0%} at {both}" + " (the model as trained)" * (both == "0")
+        def rate_line(mixing_weight: float, leaf_rate: float, id_rate: float) -> str:
+            line = f"{mixing_weight:4.0%} at {leaf_rate:.3g}"
+            if self.n_categories and id_rate != leaf_rate:
+                return f"{line} for leaves and {id_rate:.3g} for IDs"
+            return line if leaf_rate else f"{line} (the model as trained)"
 
-        most = sorted(self.n_labels, key=self.n_labels.__getitem__, reverse=True)
-        labels = listing([f"{self.n_labels[name]:,} in {name!r}" for name in most], 4)
+        largest_first = sorted(self.n_categories.items(), key=lambda item: item[1], reverse=True)
+        vocabularies = [f"{count:,} in {name!r}" for name, count in largest_first]
         header = "", "NE", "log loss", "calibration"
         scores = table(header, [["old model", *figures(self.old)], ["new model", *figures(self.new)]]).splitlines()
+        learned = f"{counted(self.n_rows, 'row')}, {self.n_rows_since_training:,} since training, with {self.learner}"
         fields = [
-            ("Learned", [f"{self.n_rows:,} rows, {self.n_rows_ever:,} since training, with {self.learner}"]),
+            ("Learned", [learned]),
             ("Scored", [*scores, "each row was scored before it was learned"]),
-            ("Prior" if self.learner == BOPR else "Rate", [rate(*own) for own in self.rates if own[0] >= 0.005]),
-            ("Labels", [labels] * bool(self.n_labels)),
-            ("Forced", [self.overruled] if self.overruled else []),
+            (
+                "Prior" if self.learner == BOPR else "Rate",
+                [rate_line(*rate) for rate in self.rates if rate[0] >= 0.005],
+            ),
+            ("IDs", [listing(vocabularies, 4)] if vocabularies else []),
+            ("Forced", [self.refusal] if self.refusal else []),
             *self.export.parity.fields(),
             ("Wrote", [f"{self.output} and {self.onnx}"]),
         ]
         return titled(fields)
 
 
+@names_arguments(max_labels="max_categories")
 def update(
     model: Given,
     rows: str | os.PathLike[str],
@@ -94,7 +107,7 @@ def update(
     target: str | None = None,
     learner: str | None = None,
     rate: float | None = None,
-    max_labels: int | None = None,
+    max_categories: int | None = None,
     negative_rate: float = 1.0,
     dtype: Dtype | None = None,
     force: bool = False,
@@ -102,55 +115,74 @@ def update(
 ) -> Update:
     """Learn from `rows` in their order, then write the model to `output` and its graph to `onnx`.
 
-    `negative_rate` is the share of negatives that the rows have kept. Unless `force` is set, `UpdateRefused` is raised
-    for rows that look broken or make the model worse. After any error, the files are as they were.
+    `negative_rate` is the fraction of negatives that down-sampling kept. Unless `force` is set, `UpdateRefused` is
+    raised for rows that look broken or make the model worse. After any error, the files are as they were.
     """
     if not 1e-6 <= negative_rate <= 1:
-        raise TreeLRError(f"--negative-rate is {negative_rate}, but must be the share of negatives kept, such as 0.1.")
+        raise TreeLRError(
+            f"--negative-rate is {negative_rate}, but must be the fraction of negatives kept, such as 0.1."
+        )
     rows, output, onnx = Path(rows), Path(output), Path(onnx)
     progress("Loading", None)
     updated = _updatable(model, output)
     head = OnlineHead(updated.base_source(), updated.online_)
     old = head.scorer()
-    head = OnlineHead(head.base, copy.deepcopy(updated.online_), learner=learner, rate=rate, max_labels=max_labels)
+    head = OnlineHead(
+        head.base, copy.deepcopy(updated.online_), learner=learner, rate=rate, max_categories=max_categories
+    )
     state, classes = head.state, old.classes or ()
     if negative_rate < 1 and len(classes) > 2:
         raise TreeLRError(f"--negative-rate needs two classes, but the model has {len(classes)}. Leave it out.")
 
     target = target or updated.target_name_
-    file = open_table(rows, header=model.header, hints=[*(c.name for c in old.columns), *([target] if target else [])])
-    target, digest = _target_column(file, old, target), _digest(rows)
-    if (repeat := digest in state.learned_files) and not force:
+    names = [column.name for column in old.columns]
+    file = open_table(rows, header=model.header, hints=[*names, target] if target else names)
+    target = _target_column(file, old, target)
+    digest = _digest(rows)
+    is_repeat = digest in state.learned_files
+    if is_repeat and not force:
         raise _refused(f"The model has already learned from {rows}, or from a file with the same contents.")
-    tally, latest = Tally(len(classes)), None
+    tally, last_rows = Tally(len(classes)), None
     for block, y, done in _labelled_rows(file, head, target):
         weights = np.where(y == 0, 1 / negative_rate, 1.0)
         tally.add(y, weights, head.learn(block, y, weights, old=old))
-        latest = block[-_PARITY_ROWS:]
+        last_rows = block[-_PARITY_ROWS:]
         progress("Learning", done)
-    if latest is None:
+    if last_rows is None:
         raise TreeLRError(f"{rows} holds no rows, so there is nothing to learn. The model is as it was.")
-    if (fault := tally.fault()) and not force:
-        raise _refused(fault)
+    refusal = tally.fault()
+    if refusal and not force:
+        raise _refused(refusal)
 
-    state.learned_files = [*state.learned_files, *[digest] * (not repeat)][-_FILES_REMEMBERED:]
+    if not is_repeat:
+        state.learned_files = [*state.learned_files, digest][-_FILES_REMEMBERED:]
     updated.online_, updated.target_name_ = state, target
     if not isinstance(updated, UpdatedModel):  # so that `partial_fit` goes on as this update did
         updated.learner, updated.online_rate = state.learner, state.rate
     saved = _pickled(updated)
-    frame = pd.DataFrame({i: column_values(old, latest, i) for i in range(len(old.columns))})
-    frame.columns = [column.name for column in old.columns]
+    with np.errstate(over="ignore"):  # the parity check takes the numbers as the model reads them
+        rounded = last_rows.numbers.astype(old.dtype).astype(np.float64) + 0.0
+    frame = to_frame(old.columns, Rows(rounded, last_rows.text))
     options: dict[str, Any] = _options_of(onnx, old) | ({"dtype": dtype} if dtype else {})
     export = export_model(updated, frame, progress=lambda stage: progress(stage, None), **options)
-    # Both are written out before either takes its place, and the graph goes first. A crash between the two leaves the
+    # Both are written out before either is renamed, and the graph goes first. A crash between the two leaves the
     # old learner, so running the same update again writes the same pair.
     with replacing(output) as pickle_draft:
         pickle_draft.write_bytes(saved)
         export = export.save(onnx)
-    n_labels = {old.columns[own.column].name: len(own.cells) for own in state.vocabularies}
-    qualities = tally.qualities()
+    old_metrics, new_metrics = tally.metrics()
     return Update(
-        tally.n_rows, state.n_rows, *qualities, state.learner, _rates(head), n_labels, fault, output, onnx, export
+        n_rows=tally.n_rows,
+        n_rows_since_training=state.n_rows,
+        old=old_metrics,
+        new=new_metrics,
+        learner=state.learner,
+        rates=_rates(head),
+        n_categories={old.columns[ids.column].name: len(ids.weight_indices) for ids in state.vocabularies},
+        refusal=refusal,
+        output=output,
+        onnx=onnx,
+        export=export,
     )
 
 
@@ -174,29 +206,30 @@ def _updatable(given: Given, output: Path) -> Any:
 
 
 def _target_column(file: TableFile, scorer: Scorer, target: str | None) -> str:
-    """The stated one, or else the label that `join` writes by default."""
+    """The stated target, or else the column that `join` writes by default."""
     if target and search([target], [column.name for column in scorer.columns]) != [None]:
         raise TreeLRError(f"The model reads column {target!r}, so it cannot be the target. Check --target.")
-    if search([name := target or "click"], file.names) == [None]:
+    name = target or "click"
+    if search([name], file.names) == [None]:
         missing = f"has no column {target!r}" if target else "has a target that the model does not know by name"
         raise TreeLRError(f"{file.path} {missing}. Name it with --target. The table has {listed(file.names)}.")
     return name
 
 
 def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[tuple[Rows, Ints, float]]:
-    """Blocks of rows, their classes, and the share of the file that has been read."""
+    """Blocks of rows, their class indices, and the fraction of the file that has been read."""
     scorer = head.base.scorer
     classes: Array = np.array(scorer.classes, object)
     for rows, block in stream_rows(file, scorer.columns, named=head.base.named, beside=[(target, "text")]):
         if not len(rows):
             continue
         with reading(file.path):
-            codes, cells = pd.factorize(block.columns[0].to_pandas())
+            codes, labels = pd.factorize(block.columns[0].to_pandas())
             if (codes < 0).any():
                 row = block.rows[codes.argmin()]
                 raise TreeLRError(f"Column {target!r} is empty in row {row}. Label the row, or remove it.")
             check_scorable(scorer, rows, block.rows)
-            y = class_indices(np.asarray(cells, object), classes)[codes]
+            y = class_indices(np.asarray(labels, object), classes)[codes]
         yield rows, y, block.done
 
 
@@ -209,7 +242,7 @@ def _refused(cause: str) -> UpdateRefused:
     return UpdateRefused(f"The update was refused. {cause}\nNo file was changed. To update all the same, pass --force.")
 
 
-def _pickled(model: Any) -> bytes:
+def _pickled(model: object) -> bytes:
     try:
         return pickle.dumps(model, protocol=5)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -219,7 +252,8 @@ def _pickled(model: Any) -> bytes:
 def _options_of(onnx: Path, scorer: Scorer) -> dict[str, Any]:
     """How the graph that is being replaced was exported, so that a service finds the same inputs and outputs."""
     try:
-        signature = Signature.of(proto := load_model(onnx))
+        proto = load_model(onnx)
+        signature = Signature.of(proto)
     except TreeLRError:
         return {}
     if list(signature.names) != [column.name for column in scorer.columns]:
@@ -229,8 +263,9 @@ def _options_of(onnx: Path, scorer: Scorer) -> dict[str, Any]:
 
 
 def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:
-    shares: dict[tuple[float, float], float] = {}
-    for share, (leaves, ids) in zip(head.shares(), head.candidates, strict=True):
-        key = float(leaves), float(ids if head.state.vocabularies else leaves)
-        shares[key] = shares.get(key, 0) + float(share)
-    return tuple(sorted(((share, *key) for key, share in shares.items() if share), reverse=True))
+    """`Update.rates`, with candidates that have the same learning rates added together."""
+    totals: dict[tuple[float, float], float] = {}
+    for mixing_weight, (leaf_rate, id_rate) in zip(head.mixing_weights(), head.candidate_rates, strict=True):
+        rates = float(leaf_rate), float(id_rate if head.state.vocabularies else leaf_rate)
+        totals[rates] = totals.get(rates, 0) + float(mixing_weight)
+    return tuple(sorted(((total, *rates) for rates, total in totals.items() if total), reverse=True))
