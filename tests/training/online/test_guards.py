@@ -4,7 +4,7 @@ from scipy.special import expit
 
 from treelr_export.training.metrics import measure
 from treelr_export.training.online.guards import Tally
-from treelr_export.training.online.head import Scored
+from treelr_export.training.online.head import OnlineScores
 
 
 def stream(seed, *, n_rows=6000, base=-1.5, shift=0.0, slope=1.0):
@@ -16,8 +16,8 @@ def stream(seed, *, n_rows=6000, base=-1.5, shift=0.0, slope=1.0):
 def tally(y, old, weights=None, block=700):
     weights, p, total = np.ones(len(y)) if weights is None else weights, np.column_stack([1 - old, old]), Tally(2)
     for start in range(0, len(y), block):
-        own = slice(start, start + block)
-        total.add(y[own], weights[own], Scored(p[own], p[own], p[own]))
+        rows = slice(start, start + block)
+        total.add(y[rows], weights[rows], OnlineScores(p[rows], p[rows], p[rows]))
     return total
 
 
@@ -29,7 +29,7 @@ def test_ordinary_drift_is_not_refused(n_rows, base):
 
 
 @pytest.mark.parametrize(("start", "stop"), [(2000, 3000), (5500, 6000)])
-def test_a_stall_is_found_and_placed_whatever_the_blocks(start, stop):
+def test_a_stall_is_located_whatever_the_blocks(start, stop):
     y, p = stream(0)
     y[start:stop], y[start - 1], y[stop : stop + 9] = 0, 1, 1
     for block in (7, 700, 6000):
@@ -48,6 +48,6 @@ def test_down_sampling_must_be_declared_and_is_then_weighted_back():
     y, p, weights = y[kept], p[kept], np.where(y[kept], 1.0, 20)
     assert "--negative-rate" in tally(y, p).fault()
     declared, whole = tally(y, p, weights), measure(y, p, weights)
-    found = declared.qualities()[0]
+    actual = declared.metrics()[0]
     assert declared.fault() is None
-    assert (found.ne, found.calibration) == pytest.approx((whole.ne, whole.calibration))
+    assert (actual.ne, actual.calibration) == pytest.approx((whole.ne, whole.calibration))

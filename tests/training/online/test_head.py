@@ -2,13 +2,15 @@ import copy
 import math
 import pickle
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import expit, softmax
+from scipy.special import expit
 from scipy.stats import norm
 
 from tests import strategies
+from tests.training.online.plain_learner import STEP_SIZES, PlainLearner, examples, link
 from tests.training.online.streams import clicks, three_classes, trained
 from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
@@ -28,58 +30,55 @@ def learned(X, y, weights=None, *, stream=clicks, **settings):
     return head, head.learn(trained(stream).to_rows(X), y, weights).new
 
 
-def keys_and_margins(X, stream=clicks):
-    """For each row, the weights that it reaches in each margin, and the base's margins."""
-    scorer = trained(stream).base_source().scorer
-    forest, matrix = scorer.forest, encode(scorer.columns, trained(stream).to_rows(X))
-    keys = [
-        [
-            [(k, key) for key in ("intercept", ad)]
-            + [(k, leaf) for leaf, first in zip(row, forest.first_output, strict=True) if 0 <= k - first < forest.width]
-            for k in range(scorer.n_margins)
-        ]
-        for row, ad in zip(evaluate.leaves(forest, matrix), X["ad"], strict=True)
-    ]
-    return keys, evaluate.margins(scorer, matrix)
-
-
-STEPS = {
-    "per-coordinate": lambda squares, count, t: 1 / (1 + math.sqrt(squares)),
-    "per-weight-sqrt": lambda squares, count, t: 1 / math.sqrt(count),
-    "per-weight": lambda squares, count, t: 1 / count,
-    "global": lambda squares, count, t: 1 / math.sqrt(t),
-    "constant": lambda squares, count, t: 1,
-}
-
-
 @pytest.mark.parametrize(
-    ("learner", "stream"), [*((name, clicks) for name in STEPS), ("per-coordinate", three_classes)]
+    ("learner", "rate", "stream"),
+    [
+        *((learner, 0.02, clicks) for learner in STEP_SIZES),
+        ("per-coordinate", 0.02, three_classes),
+        ("per-weight", 1e-4, clicks),  # reaches the minimum step size
+    ],
 )
-def test_each_rate_scheme_matches_a_plain_loop(learner, stream):
+def test_each_learning_rate_schedule_matches_a_plain_loop(learner, rate, stream):
     X, y = stream(1, 300, drift=1)
     row_weights = np.random.default_rng(0).uniform(0.5, 2, len(y))
-    weights, squares, counts, expected = {}, {}, {}, []
-    for t, (keys, margins, label, row_weight) in enumerate(
-        zip(*keys_and_margins(X, stream), y, row_weights, strict=True)
-    ):
-        z = margins + [sum(weights.get(key, 0) for key in own) for own in keys]
-        expected.append(p := softmax(z) if len(z) > 1 else expit([-z[0], z[0]]))
-        for own, gradient in zip(keys, (row_weight * (p - np.eye(len(p))[label]))[-len(z) :], strict=True):
-            for key in own:
-                squares[key], counts[key] = squares.get(key, 0) + gradient**2, counts.get(key, 0) + 1
-                weights[key] = weights.get(key, 0) - 0.02 * STEPS[learner](squares[key], counts[key], t + 1) * gradient
+    plain = PlainLearner(learner, rate, rate)
+    expected = [plain.learn(*row) for row in zip(examples(trained(stream), X), y, row_weights, strict=True)]
 
-    _, found = learned(X, y, row_weights, stream=stream, learner=learner, rate=0.02)
+    _, actual = learned(X, y, row_weights, stream=stream, learner=learner, rate=rate)
 
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_checkpoint_scores_come_from_the_weights_at_the_last_checkpoint():
+    X, y = clicks(1, 300, drift=1)
+    plain, expected = PlainLearner("constant", 0.02, 0.02), []
+    for example, label in zip(examples(trained(), X), y, strict=True):
+        if plain.n_rows in (0, 32, 64, 96, 144, 216):
+            checkpoint = copy.deepcopy(plain)
+        expected.append(link(checkpoint.margins(example)))
+        plain.learn(example, label)
+
+    head = OnlineHead(trained().base_source(), learner="constant", rate=0.02)
+
+    np.testing.assert_allclose(head.learn(trained().to_rows(X), y, old=head.scorer()).checkpoint, expected, atol=1e-5)
+
+
+def test_each_checkpoint_discounts_earlier_rows_in_the_choice_of_learning_rate():
+    X, y = clicks(1, 217, drift=1)
+    row_weights = np.arange(len(y)) < 96  # so nothing is added between the checkpoints at 96, 144 and 216 rows
+    early, late = (learned(X[:n], y[:n], row_weights[:n])[0].state.loss_statistics for n in (97, 217))
+
+    assert early.any()
+    np.testing.assert_allclose(late[:-1], early[:-1] * 0.9**2)
+    np.testing.assert_allclose(late[-1], early[-1] * 0.9**4)  # a variance
 
 
 def test_bopr_matches_the_papers_equations():
     X, y = clicks(1, 300, drift=1)
-    all_keys, margins = keys_and_margins(X)
     prior, means, variances, expected = 0.01, {}, {}, []
-    start = norm.ppf(expit(margins[:, 0])) * math.sqrt(1 + prior * len(all_keys[0][0]))
-    for (keys,), base, sign in zip(all_keys, start, 2 * y - 1, strict=True):
+    for ((leaves,), ad, (margin,)), sign in zip(examples(trained(), X), 2 * y - 1, strict=True):
+        keys = ["intercept", ad, *leaves]
+        base = norm.ppf(expit(margin)) * math.sqrt(1 + prior * len(keys))
         deviation = math.sqrt(1 + sum(variances.get(key, prior) for key in keys))
         score = (base + sum(means.get(key, 0) for key in keys)) / deviation
         expected.append(norm.cdf(score))
@@ -89,9 +88,9 @@ def test_bopr_matches_the_papers_equations():
             means[key] = means.get(key, 0) + sign * variance / deviation * v
             variances[key] = variance * (1 - variance / deviation**2 * v * (v + sign * score))
 
-    _, found = learned(X, y, learner="bopr", rate=prior)
+    _, actual = learned(X, y, learner="bopr", rate=prior)
 
-    np.testing.assert_allclose(found[:, 1], expected, atol=5e-4)  # the base reaches the probit scale by interpolation
+    np.testing.assert_allclose(actual[:, 1], expected, atol=5e-4)  # the base reaches the probit scale by interpolation
 
 
 @pytest.mark.parametrize(
@@ -99,21 +98,12 @@ def test_bopr_matches_the_papers_equations():
 )
 def test_any_split_into_updates_equals_one_run_bit_for_bit(learner, stream):
     X, y = stream(2, 18_000, drift=1)
-    whole, scores = learned(X, y, stream=stream, learner=learner, max_labels=30)
+    whole, scores = learned(X, y, stream=stream, learner=learner, max_categories=30)
     rows, state, parts = trained(stream).to_rows(X), None, []
-    thresholds = [
-        0,
-        1,
-        32,
-        33,
-        2048,
-        2048,
-        *np.sort(np.random.default_rng(0).integers(2049, 16_384, 4)),
-        16_384,
-        len(y),
-    ]
-    for start, stop in pairwise(thresholds):
-        head = OnlineHead(trained(stream).base_source(), state, learner=learner, max_labels=30)
+    random_bounds = np.sort(np.random.default_rng(0).integers(2049, 16_384, 4))
+    bounds = [0, 1, 32, 33, 2048, 2048, *random_bounds, 16_384, len(y)]
+    for start, stop in pairwise(bounds):
+        head = OnlineHead(trained(stream).base_source(), state, learner=learner, max_categories=30)
         parts.append(head.learn(rows[start:stop], y[start:stop]).new)
         state = pickle.loads(pickle.dumps(head.state))
 
@@ -124,11 +114,11 @@ def test_any_split_into_updates_equals_one_run_bit_for_bit(learner, stream):
 
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_each_learner_gains_under_drift_and_does_no_harm_without(learner):
-    for drift, most in ((1, 0.95), (0, 1.003)):
+    for drift, max_ratio in ((1, 0.95), (0, 1.003)):
         head, _ = learned(*clicks(3, 12_000, drift=drift), learner=learner)
         X, y = clicks(4, 8000, drift=drift)
         updated = normalized_entropy(y, head.probabilities(trained().to_rows(X)))
-        assert updated < most * normalized_entropy(y, trained().predict_proba(X))
+        assert updated < max_ratio * normalized_entropy(y, trained().predict_proba(X))
 
 
 def test_small_updates_without_drift_do_no_harm():
@@ -148,7 +138,7 @@ def test_down_sampled_negatives_stay_calibrated(learner):
 
 
 @pytest.mark.parametrize(("learner", "stream"), [("constant", clicks), ("bopr", clicks), ("global", three_classes)])
-def test_partial_fit_learns_new_labels_and_exports_exactly(learner, stream):
+def test_partial_fit_learns_new_categories_and_exports_exactly(learner, stream):
     X, y = stream(7, 3000, drift=1)
     X.loc[::7, "ad"] = None
     model = copy.deepcopy(trained(stream)).set_params(learner=learner, online_rate=0.01).partial_fit(X, y)
@@ -162,7 +152,7 @@ def test_partial_fit_learns_new_labels_and_exports_exactly(learner, stream):
 
 
 @pytest.mark.parametrize("library", ["LGBM", "XGB", "HistGradientBoosting"])
-def test_new_labels_go_through_category_splits_as_unseen_ones(library):
+def test_new_categories_go_through_category_splits_as_unseen_ones(library):
     X = strategies.frame(nan=0.05)
     base = read_model(strategies.fitted(library, X, **({"sigmoid": 2.0} if library == "LGBM" else {})))
     names, text = [c.name for c in base.scorer.columns], [c.name for c in base.scorer.columns if c.is_text]
@@ -188,16 +178,16 @@ def test_a_large_correction_to_a_float32_model_that_was_sure_still_exports():
     assert np.abs(Predictor(to_onnx(head, X)).predict_proba(X) - 0.5).max() < 0.45
 
 
-def test_a_full_vocabulary_forgets_stale_labels_to_learn_current_ones():
+def test_a_full_vocabulary_forgets_stale_categories_to_learn_current_ones():
     X, y = clicks(8, 20_000)
     X["ad"] = [f"once{k}" if k < 1000 else f"current{k % 10}" for k in range(len(X))]
-    head, _ = learned(X, y, max_labels=100)
-    labels = head.state.vocabularies[0].cells
-    assert len(labels) <= 100 and head.state.n_cells <= 103
-    assert {f"current{k}" for k in range(10)} <= set(labels) and "once0" not in labels
+    head, _ = learned(X, y, max_categories=100)
+    categories = head.state.vocabularies[0].weight_indices
+    assert len(categories) <= 100 and head.state.n_weight_indices <= 103
+    assert {f"current{k}" for k in range(10)} <= set(categories) and "once0" not in categories
 
 
-def test_a_new_rate_goes_on_from_the_model_as_it_stands():
+def test_a_new_rate_continues_from_the_current_model():
     X, y = clicks(3, 5000, drift=1)
     head, rows = learned(X, y)[0], trained().to_rows(X[:100])
     before = head.probabilities(rows)
@@ -207,8 +197,8 @@ def test_a_new_rate_goes_on_from_the_model_as_it_stands():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: setattr(state, "version", 2), "format version 2, but this treelr-export reads version 1"),
-        (lambda state: state.vocabularies[0].cells.update(ad1=10**9), "saved state is damaged"),
+        (lambda state: setattr(state, "version", 3), "version 3, but this treelr-export reads versions 1 to 2"),
+        (lambda state: state.vocabularies[0].weight_indices.update(ad1=10**9), "saved state is damaged"),
         (lambda state: setattr(state, "weights", state.weights[:5]), "saved state is damaged"),
         (lambda state: setattr(state, "learner", "bopr"), "updated with the learner 'bopr'"),
     ],
@@ -227,5 +217,17 @@ def test_models_and_settings_that_cannot_be_learned_are_named():
         OnlineHead(read_model(strategies.fitted("RandomForest")))
     with pytest.raises(TreeLRError, match="BOPR learns two classes, but the model has 3"):
         OnlineHead(trained(three_classes).base_source(), learner="bopr")
-    with pytest.raises(TreeLRError, match="The rate is nan"):
+    with pytest.raises(TreeLRError, match="The learning rate is nan"):
         OnlineHead(trained().base_source(), rate=math.nan)
+
+
+@pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
+@pytest.mark.parametrize("name", ["model", "updated"])
+def test_a_state_of_format_version_1_is_migrated_and_saved_as_version_2(name):
+    stored = (Path(__file__).parents[2] / "stored" / "version-1" / f"{name}.pkl").read_bytes()
+    saved = pickle.dumps(pickle.loads(stored).online_)
+    state = pickle.loads(saved)
+
+    state.check()
+    assert state.version == 2 and state.max_categories == 100_000 and state.weights.any()
+    assert b"cells" in stored and b"cells" not in saved

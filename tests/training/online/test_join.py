@@ -1,4 +1,5 @@
 import json
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 from treelr_export.cli.main import run
 
 from treelr_export.errors import TreeLRError
+from treelr_export.training.online.event_logs import window_microseconds
 from treelr_export.training.online.join import join
 
 IMPRESSIONS = """request_id,time,site
@@ -43,14 +45,14 @@ def logs(tmp_path, monkeypatch):
     (tmp_path / "clicks.csv").write_text(CLICKS)
 
 
-def cells(path):
+def read_text(path):
     return pd.read_csv(path, dtype=str, keep_default_na=False)
 
 
 def test_every_impression_and_click_is_accounted_for(capsys):
     assert run(["join", "shown.csv", "clicks.csv", "-o", "out.csv", "--window", "10m", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert cells("out.csv")[["request_id", "site", "click"]].values.tolist() == LABELLED
+    assert read_text("out.csv")[["request_id", "site", "click"]].values.tolist() == LABELLED
     assert {name[2:]: n for name, n in report.items() if name.startswith("n_")} == {
         **{"impressions": 9, "labelled": 5, "held": 2, "duplicate_impressions": 1, "impressions_without_id": 1},
         **{"clicks": 6, "joined_clicks": 1, "held_clicks": 1, "late_clicks": 1, "early_clicks": 1},
@@ -73,10 +75,10 @@ def test_two_joins_with_held_impressions_label_as_one_plain_loop_does(seed, endi
     first = join(f"shownFalse.{ending}", f"clicksFalse.{ending}", "a.csv", window="100", held=held)
     join(f"shownTrue.{ending}", f"clicksTrue.{ending}", "b.csv", window="100s", resume=held, now="2030-01-01")
 
-    found = pd.concat([pd.read_csv("a.csv"), pd.read_csv("b.csv")])
+    actual = pd.concat([pd.read_csv("a.csv"), pd.read_csv("b.csv")])
     expected = [(i, int(((clicks.request_id == i) & (clicks.time <= t + 100)).any())) for i, t in shown.values]
-    assert first.n_held_clicks > 0 and found["time"].is_monotonic_increasing
-    assert sorted(zip(found.request_id, found.click, strict=True)) == expected
+    assert first.n_held_clicks > 0 and actual["time"].is_monotonic_increasing
+    assert sorted(zip(actual.request_id, actual.click, strict=True)) == expected
 
 
 def test_other_spellings_and_names_that_look_like_sql_give_the_same_labels():
@@ -84,14 +86,14 @@ def test_other_spellings_and_names_that_look_like_sql_give_the_same_labels():
     shown = pd.read_csv("shown.csv", dtype=str, keep_default_na=False).rename(columns={"request_id": name})
     shown["time"] = pd.to_datetime(shown["time"]).dt.strftime("%d.%m.%Y %H:%M")
     shown.assign(price="1,250", share="0,5").to_csv("it's [1]*.csv", sep=";", index=False)
-    clicks = cells("clicks.csv")
+    clicks = read_text("clicks.csv")
     milliseconds = pd.to_datetime(clicks["time"]).dt.as_unit("ms").astype("int64")
     pd.DataFrame({"Request ID": clicks["request_id"], "At": milliseconds}).to_parquet("clicks.parquet")
 
     names = {"id_columns": [name], "click_id_columns": ["request_id"], "click_time": "at"}
     join("it's [1]*.csv", "clicks.parquet", "out.csv", window="10 minutes", **names)
 
-    assert cells("out.csv")[[name, "price", "click"]].values.tolist() == [[i, "1.25", y] for i, _, y in LABELLED]
+    assert read_text("out.csv")[[name, "price", "click"]].values.tolist() == [[i, "1.25", y] for i, _, y in LABELLED]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +110,9 @@ def test_other_spellings_and_names_that_look_like_sql_give_the_same_labels():
         ),
         (CLICKS, {"time": "when"}, "Column 'when' is missing.*--time"),
         (CLICKS, {"window": "soon"}, "The window is 'soon'"),
+        (CLICKS, {"window": "1,5h"}, "The window is '1,5h'"),
+        (CLICKS, {"window": "1 month"}, "The window is '1 month'"),
+        (CLICKS, {"window": "9" * 30}, "The window is '999"),
         (CLICKS, {"now": "noon"}, "--now is 'noon'"),
         (CLICKS, {"label": "Site"}, "already has a column 'site'"),
         (CLICKS, {"held": "clicks.csv"}, "is also an input"),
@@ -119,3 +124,16 @@ def test_bad_logs_are_named_and_leave_the_output_alone(tmp_path, clicks, options
     with pytest.raises(TreeLRError, match=message):
         join("shown.csv", "clicks.csv", "out.csv", **{"window": "10m"} | options)
     assert (tmp_path / "out.csv").read_text() == "as it was"
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_spelling_of_a_window():
+    spellings = {
+        0.25: ["250ms", "0.25"],
+        90: ["90", "90s", "90 sec", "90 secs", "90 seconds", "1.5m", timedelta(seconds=90)],
+        600: ["10m", "10M", "10min", "10 mins", "10 minutes", "10.m"],
+        7200: ["2h", "2H", "2 hours"],
+        86_400: ["1d", "1D", "1 day", "1 days"],
+    }
+    for seconds, windows in spellings.items():
+        assert [window_microseconds(window) for window in windows] == [seconds * 1e6] * len(windows)

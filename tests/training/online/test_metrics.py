@@ -17,13 +17,13 @@ def test_weighted_figures_with_ties_match_scikit_learn(n_classes, seed):
     p /= p.sum(axis=1, keepdims=True)
     rates = np.tile(np.bincount(y, weights) / weights.sum(), (300, 1))
 
-    found = metrics.measure(y, p, weights)
+    actual = metrics.measure(y, p, weights)
 
     loss = sk.log_loss(y, p, sample_weight=weights)
-    assert found.log_loss == pytest.approx(loss)
-    assert found.ne == pytest.approx(loss / sk.log_loss(y, rates, sample_weight=weights))
+    assert actual.log_loss == pytest.approx(loss)
+    assert actual.ne == pytest.approx(loss / sk.log_loss(y, rates, sample_weight=weights))
     scores = p[:, 1] if n_classes == 2 else p
-    assert found.auc == pytest.approx(sk.roc_auc_score(y, scores, sample_weight=weights, multi_class="ovr"))
+    assert actual.auc == pytest.approx(sk.roc_auc_score(y, scores, sample_weight=weights, multi_class="ovr"))
 
 
 def test_calibration_is_expected_over_observed():
@@ -32,6 +32,6 @@ def test_calibration_is_expected_over_observed():
 
 
 def test_one_class_gives_nan_and_valid_json():
-    found = metrics.measure([0, 0], [0.1, 0.2])
-    assert math.isnan(found.ne) and math.isnan(found.auc) and math.isnan(found.calibration)
-    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["auc"] is None
+    actual = metrics.measure([0, 0], [0.1, 0.2])
+    assert math.isnan(actual.ne) and math.isnan(actual.auc) and math.isnan(actual.calibration)
+    assert json.loads(json.dumps(actual.to_dict(), allow_nan=False))["auc"] is None

@@ -27,7 +27,7 @@ def test_fresh_models_beat_a_frozen_one_and_none_sees_the_rows_that_it_scores():
     assert list(result.ne) == ["frozen", *LEARNERS, "retrained"]
     frozen = MODEL.fit(X[:3000], y[:3000]).predict_proba(X[3000:])
     assert result.overall["frozen"] == pytest.approx(normalized_entropy(y[3000:], frozen))
-    assert [own[0] for own in result.ne.values()] == pytest.approx([result.ne["frozen"][0]] * 8, rel=1e-5)
+    assert [values[0] for values in result.ne.values()] == pytest.approx([result.ne["frozen"][0]] * 8, rel=1e-5)
     assert all(ne < result.overall["frozen"] for name, ne in result.overall.items() if name != "frozen")
     assert result.ne_by_age[0] == 1 < result.ne_by_age[1] < result.ne_by_age[3]
     assert json.dumps(result.to_dict(), allow_nan=False) and "2024-01-06" in str(result)

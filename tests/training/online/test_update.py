@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from treelr_export.cli.main import run
 
 from tests.training.online.killed_updates import COMMAND
-from tests.training.online.streams import clicks, trained, users_parts
+from tests.training.online.plain_learner import PlainLearner, examples, link
+from tests.training.online.streams import clicks, three_classes, trained, users_parts
 from treelr_export.export.pipeline import export_model
 from treelr_export.predictor import Predictor
 from treelr_export.training.metrics import measure
@@ -60,6 +62,35 @@ def test_two_updates_equal_one_and_equal_partial_fit(capsys):
     assert report["new"]["ne"] < 0.97 * old.ne and report["n_labels"] == {"ad": 40}
     assert run(["update", "twice.pkl", "first.csv", "-o", "twice.pkl"]) == 2
     assert "already learned from first.csv" in capsys.readouterr().err
+
+
+def test_down_sampled_negatives_are_weighted_back_to_a_known_click_rate():
+    X, y = clicks(1, 20_000, shift=-0.7)  # the model was trained at -1.5
+    kept = (y == 1) | (np.random.default_rng(0).random(len(y)) < 0.25)
+    save("new.csv", X[kept], y[kept])
+
+    assert run([*COMMAND, "--negative-rate", "0.25"]) == 0
+
+    assert trained().predict_proba(X)[:, 1].mean() < y.mean() - 0.1
+    assert Predictor("model.onnx").predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), abs=0.02)
+
+
+def test_labels_are_matched_to_the_models_classes_whatever_their_order_in_the_file():
+    names = np.array(["buy", "leave", "view"])
+    X, y = three_classes(0, 1000)
+    model = clone(trained(three_classes)).fit(X, names[y])
+    Path("model.pkl").write_bytes(pickle.dumps(model))
+    X, y = three_classes(1, 400, drift=1)
+    y[:3] = 2, 0, 1
+    save("new.csv", X, names[y])
+    plain = PlainLearner("per-coordinate", 0.02, 0.02)
+    for example, label in zip(examples(model, X), y, strict=True):
+        plain.learn(example, label)
+
+    assert run([*COMMAND, "--rate", "0.02"]) == 0
+
+    expected = [link(plain.margins(example)) for example in examples(model, X)]
+    np.testing.assert_allclose(Predictor("model.onnx").predict_proba(X), expected, atol=1e-5)
 
 
 def test_a_users_own_parts_are_updated_and_the_graph_keeps_its_interface(capsys):
@@ -111,7 +142,7 @@ def test_a_layout_that_was_proved_once_need_not_be_proved_again():
         (lambda X, y: (X[:0], y[:0]), [], "holds no rows"),
         (lambda X, y: (X.drop(columns="hour"), y), [], "Column 'hour' is missing"),
         (lambda X, y: (X, y), ["--target", "label"], "has no column 'label'"),
-        (lambda X, y: (X, y), ["--negative-rate", "10"], "must be the share of negatives kept"),
+        (lambda X, y: (X, y), ["--negative-rate", "10"], "must be the fraction of negatives kept"),
         (lambda X, y: (X, y), ["--onnx", "new.csv"], "is also an input"),
     ],
 )
@@ -124,11 +155,11 @@ def test_a_refused_update_names_its_cause_and_changes_no_file(capsys, change, op
     assert files() == before
 
 
-def test_a_fixed_rate_that_only_chases_passing_spells_is_refused(capsys):
+def test_a_fixed_rate_that_only_fits_short_lived_drift_is_refused(capsys):
     spells = [clicks(seed, 300, shift=-1.5 + 2 * (-1) ** seed) for seed in range(1, 21)]
     save("new.csv", pd.concat(X for X, _ in spells), np.concatenate([y for _, y in spells]))
     assert run([*COMMAND, "--learner", "constant", "--rate", "0.03"]) == 2
-    assert "on rows scored by weights from a little earlier" in capsys.readouterr().err
+    assert "on rows scored with the last checkpoint" in capsys.readouterr().err
 
 
 def test_force_overrules_a_refusal_and_says_so(capsys):
