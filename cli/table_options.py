@@ -10,7 +10,7 @@ Target = Annotated[
 ]
 Ids = Annotated[
     tuple[str, ...],
-    Parameter(name=["--ids", "--id"], show_default=False, help="Columns of numbers that are labels, as in `a,b`."),
+    Parameter(name=["--ids", "--id"], show_default=False, help="Numeric columns to treat as categories, as in `a,b`."),
 ]
 Drop = Annotated[tuple[str, ...], Parameter(show_default=False, help="Columns to leave out, as in `a,b`.")]
 Keep = Annotated[

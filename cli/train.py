@@ -56,15 +56,15 @@ def train(
     output
         The pickle to write; model.pkl by default. The graph goes beside it, with the ending .onnx.
     trees
-        The family of trees. Only xgboost is searched over and stopped early; none leaves the linear model alone.
+        The family of trees. Only xgboost is tuned and stopped early; none leaves the linear model alone.
     head
         The linear model on the trees: auto keeps what validation shows best, and textbook is an untuned LR.
     held_out
-        The share of rows that the head learns from and the trees do not.
+        The fraction of rows that the head learns from and the trees do not.
     subsample
-        The share of rows to learn from.
+        The fraction of rows to learn from.
     negative_rate
-        The share of negative rows to keep. Probabilities stay calibrated.
+        The fraction of negative rows to keep. Probabilities stay calibrated.
     seed
         The same seed and rows give the same model.
     threads
@@ -83,8 +83,8 @@ def train(
 
     with progress("Reading the table") as update:
         from treelr_export.training.dataset import TableOptions, read_prepared
-        from treelr_export.training.families import named_trees
         from treelr_export.training.run import check_replaceable, train_and_save
+        from treelr_export.training.user_trees import named_trees
 
         if output is None:
             check_replaceable(pickle, graph)
@@ -99,5 +99,5 @@ def train(
         try:
             result = train_and_save(prepared, pickle, graph, seed=seed, progress=update, **parameters)
         except ParityError as error:
-            raise ParityError(f"{error}\nNo file was written.") from None
+            raise ParityError(f"{error.message}\nNo file was written.") from None
     show(result, json)

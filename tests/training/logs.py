@@ -2,7 +2,7 @@
 
 from xgboost import XGBClassifier
 
-from treelr_export.training.click_log import click_log
+from treelr_export.training.demo import click_log
 
 
 def clicks(n_rows, seed=0):

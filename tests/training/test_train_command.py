@@ -8,7 +8,7 @@ import pytest
 from treelr_export.cli.main import run
 
 from treelr_export.predictor import Predictor
-from treelr_export.training.click_log import click_log
+from treelr_export.training.demo import click_log
 
 TRAIN = ["train", "log.csv", "--target", "click", "--threads", "1"]
 

@@ -1,1 +1,8 @@
-"""Estimators, heads, online learners and metrics."""
+"""Train GBDT+LR models. Start at `estimators`, whose `fit` runs the second and third lines below.
+
+- The command: `dataset` (with `target` and `leaks`) reads a table, `run` trains and saves, and `demo` shows it all.
+- Fitting: `features` turns X into a `problem`, `search` chooses a `plan` by validation, and `fitting` runs the two.
+- The parts of a model: `encoding` for categories, `boosting` or `user_trees`, `linear`, and their `blend`.
+- The result: `fitted` is what a pickle holds, and `convert` folds it into a `Scorer` for export.
+- `metrics` measures predictions, `online` updates a head from new rows, and `compare` ranks models on a table.
+"""

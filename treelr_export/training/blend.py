@@ -1,4 +1,4 @@
-"""Weigh several models by their margins on validation rows. A weighted sum of margins is still one forest."""
+"""Fit mixing weights for several models' margins on validation rows. A weighted sum of forests is still one forest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,53 +9,62 @@ from scipy.optimize import minimize
 from treelr_export.model.arrays import Floats
 from treelr_export.training.problem import Target
 
-MAX_MEMBERS = 3
-SMALL_SHARE = 0.12  # trees with less of the weight than this are not worth their latency
-_TOWARD_EQUAL = 10.0  # in units of log likelihood: with few rows, equal weights beat fitted ones
-_TOWARD_ONE = 0.5  # keeps the weights finite when the rows can be separated
+MAX_FORESTS = 3
+MIN_WEIGHT = 0.12  # a forest with a smaller fraction of the total weight is not worth its latency
+
+# Penalties, in units of log likelihood.
+_UNEQUAL_PENALTY = 10.0  # with few rows, equal weights beat fitted ones
+_SUM_PENALTY = 0.5  # pulls the sum of the weights toward 1, which keeps them finite on separable rows
+_BIAS_PENALTY = 0.05  # keeps some probability for a class with no validation row
 
 
 @dataclass(frozen=True, eq=False)
 class Blend:
-    weights: Floats  # (n_models,), none negative
+    weights: Floats  # (n_models,), non-negative
     bias: Floats  # (n_margins,)
 
     def margins(self, parts: Sequence[Floats]) -> Floats:
         return np.asarray(sum(weight * part for weight, part in zip(self.weights, parts, strict=True)) + self.bias)
 
 
-def blend(parts: Sequence[Floats], n_forests: int, target: Target) -> Blend:
-    """The first `n_forests` parts are trees. The least of them are dropped, but one always stays."""
+def fit_blend(parts: Sequence[Floats], n_forests: int, target: Target) -> Blend:
+    """`parts` holds each model's margins, forests first. Forests of small weight get none, but one always stays."""
     kept = list(range(len(parts)))
     while True:
         forests = [index for index in kept if index < n_forests]
-        found = _fit([parts[index] for index in kept], len(forests), target)
-        shares = found.weights[: len(forests)]
-        if len(forests) <= 1 or (len(forests) <= MAX_MEMBERS and shares.min() > SMALL_SHARE * found.weights.sum()):
-            weights = np.zeros(len(parts))
-            weights[kept] = found.weights
-            return Blend(weights, found.bias)
-        kept.remove(forests[int(shares.argmin())])
+        blend = _fit_weights([parts[index] for index in kept], len(forests), target)
+        forest_weights = blend.weights[: len(forests)]
+        if len(forests) <= 1:
+            break
+        if len(forests) <= MAX_FORESTS and forest_weights.min() > MIN_WEIGHT * blend.weights.sum():
+            break
+        kept.remove(forests[int(forest_weights.argmin())])
+    weights = np.zeros(len(parts))
+    weights[kept] = blend.weights
+    return Blend(weights, blend.bias)
 
 
-def _fit(parts: Sequence[Floats], n_forests: int, target: Target) -> Blend:
+def _fit_weights(parts: Sequence[Floats], n_forests: int, target: Target) -> Blend:
+    """The solver's vector is the `n` weights, then the bias of the centred margins."""
     n, n_rows = len(parts), float(target.weights.sum())
     means = np.array([part.mean(axis=0) for part in parts])
     centred = np.array(parts) - means[:, None]
-    noise = 2 * min(map(target.loss, parts)) if target.task == "regression" else 1.0
+    variance = 2 * min(map(target.loss, parts)) if target.task == "regression" else 1.0
     start = np.concatenate([np.full(n, 1 / n), target.prior()])
-    size = target.loss(np.tensordot(start[:n], centred, 1) + start[n:]) * n_rows + 1e-12
+    start_loss = target.loss(np.tensordot(start[:n], centred, 1) + start[n:]) * n_rows + 1e-12
 
     def objective(x: Floats) -> tuple[float, Floats]:
         loss, residuals = target.loss_and_gradient(np.tensordot(x[:n], centred, 1) + x[n:])
         gradient = np.concatenate([np.tensordot(centred, residuals, 2), residuals.sum(axis=0)])
-        uneven, excess = x[:n_forests] - x[:n_forests].sum() / max(n_forests, 1), x[:n].sum() - 1
-        loss += noise * (_TOWARD_EQUAL * uneven @ uneven + _TOWARD_ONE * excess**2) / 2
-        gradient[:n_forests] += noise * _TOWARD_EQUAL * uneven
-        gradient[:n] += noise * _TOWARD_ONE * excess
-        moved = x[n:] - start[n:]  # a class with no validation row must not lose all its probability
-        gradient[n:] += noise * 0.05 * moved
-        return (loss + noise * 0.05 * moved @ moved / 2) / size, gradient / size
+        deviations = x[:n_forests] - x[:n_forests].sum() / max(n_forests, 1)
+        excess = x[:n].sum() - 1
+        bias_shift = x[n:] - start[n:]
+        loss += variance * (_UNEQUAL_PENALTY * deviations @ deviations + _SUM_PENALTY * excess**2) / 2
+        loss += variance * _BIAS_PENALTY * bias_shift @ bias_shift / 2
+        gradient[:n_forests] += variance * _UNEQUAL_PENALTY * deviations
+        gradient[:n] += variance * _SUM_PENALTY * excess
+        gradient[n:] += variance * _BIAS_PENALTY * bias_shift
+        return loss / start_loss, gradient / start_loss
 
     bounds = [(1e-3, None)] * n_forests + [(0, None)] * (n - n_forests) + [(None, None)] * target.n_margins
     x = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 60, "ftol": 1e-8}).x

@@ -1,10 +1,11 @@
 """Turn columns into the numbers that trees split on.
 
-A text column becomes the smoothed mean target of each label. Labels are stored in the order of that mean, so a split
-on it is one threshold on the label's code, however many labels there are. Where labels are many, a training row gets
-the mean of the *other* folds: its own target in its own feature would teach the trees to trust rare labels.
+A text column is target encoded: each category becomes its smoothed mean target. Categories are stored in the order of
+that mean, so a split on it is one threshold on the category's code, however many categories there are. An ID column is
+encoded out of fold, because a row's target would otherwise leak into its feature and trees would overfit rare IDs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,87 +14,105 @@ from scipy import sparse
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Column
 from treelr_export.training.fitted import Encoding, tree_slots
-from treelr_export.training.problem import N_PARTS, Problem, Target
+from treelr_export.training.problem import N_FOLDS, Problem, Target
 
-FEW_LABELS = 128  # up to this many, a column is a category; beyond, it is an ID
-PRIOR_ROWS = 20.0  # a label's mean is shrunk toward the overall mean as if by this many rows
-N_DIRECTIONS = 3  # features for a category when there are several classes
-ID_LEVELS = 16  # an ID's mean is rounded to this many levels, since finer splits on it fit noise
+MAX_NON_ID_CATEGORIES = 128  # a column with more is treated as an ID
+PRIOR_ROWS = 20.0  # a category's mean is shrunk toward the overall mean as if by this many rows
+N_COMPONENTS = 3  # the most features for one text column, when there are several classes
+ID_BINS = 16  # an ID's mean is binned, since finer splits on it fit noise
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
+class TreeFeatures:
     encodings: tuple[Encoding, ...]
-    values: Array  # float32, (n_rows, n_features); the training rows, encoded out of fold
+    values: Array  # float32, (n_rows, n_features); the training rows, with IDs encoded out of fold
 
 
-def is_id(problem: Problem, column: int) -> bool:
-    return len(problem.columns[column].categories or ()) > FEW_LABELS
+def encode_rows(encodings: Sequence[Encoding], problem: Problem) -> Array:
+    """float32, (n_rows, n_features): the features of rows that the encodings were not learned from."""
+    columns = [encoding.apply(problem.values(encoding.column)) for encoding in encodings]
+    return np.ascontiguousarray(np.array(columns, np.float32).T)
 
 
-def learn_features(problem: Problem, *, ids: bool = True, fill: bool = False) -> Features:
-    """With `fill`, a missing number becomes the column's median, for trees that take none."""
-    used = [column for column in problem.features if ids or not is_id(problem, column)] or problem.features
-    encodings, values = [], []
+def has_ids(problem: Problem) -> bool:
+    return any(_is_id(problem, column) for column in problem.features)
+
+
+def _is_id(problem: Problem, column: int) -> bool:
+    return len(problem.columns[column].categories or ()) > MAX_NON_ID_CATEGORIES
+
+
+def learn_features(problem: Problem, *, use_ids: bool = True, impute: bool = False) -> TreeFeatures:
+    """With `impute`, a missing number becomes the column's median, for trees that do not accept NaN."""
+    used = [column for column in problem.features if use_ids or not _is_id(problem, column)] or problem.features
+    encodings, features = [], []
     for column in used:
-        cells, labels = problem.cells(column), problem.columns[column].categories
-        if labels is None:
-            present = cells[~np.isnan(cells)]
-            median = float(np.float32(np.median(present))) if fill and len(present) else 0.0
-            encodings.append(Encoding(column, fill=median if fill else np.nan))
-            values.append(encodings[-1].apply(cells).astype(np.float32))
+        values, categories = problem.values(column), problem.columns[column].categories
+        if categories is None:
+            encodings.append(Encoding(column, fill=_median(values) if impute else np.nan))
+            features.append(encodings[-1].apply(values).astype(np.float32))
             continue
-        slot = tree_slots(cells, len(labels))
-        tables, sums, counts = _label_means(slot, len(labels) + 1, problem.target)
-        if is_id(problem, column):
-            table, own = _levels(tables[0], _out_of_fold(slot, sums[0], counts, problem))
+        slot = tree_slots(values, len(categories))
+        means, residuals, counts = _target_means(slot, len(categories) + 1, problem.target)
+        if _is_id(problem, column):
+            table, row_bins = _binned(means[0], _out_of_fold_means(slot, residuals[0], counts, problem))
             encodings.append(Encoding(column, table))
-            values.append(own.astype(np.float32))
+            features.append(row_bins.astype(np.float32))
         else:
-            for table in tables:
-                encodings.append(Encoding(column, np.unique(table, return_inverse=True)[1].astype(np.float64)))
-                values.append(encodings[-1].apply(cells).astype(np.float32))
-    return Features(tuple(encodings), np.ascontiguousarray(np.array(values).T))
+            for component in means:
+                rank = np.unique(component, return_inverse=True)[1]
+                encodings.append(Encoding(column, rank.astype(np.float64)))
+                features.append(encodings[-1].apply(values).astype(np.float32))
+    return TreeFeatures(tuple(encodings), np.ascontiguousarray(np.array(features).T))
 
 
-def with_sorted_labels(problem: Problem, basis: Problem) -> Problem:
-    """Order each column's labels by their mean over `basis`, the trees' rows. Recodes the matrix in place."""
+def with_sorted_categories(problem: Problem, tree_rows: Problem) -> Problem:
+    """Order each column's categories by their mean target over `tree_rows`. Recodes the matrix in place."""
     columns = list(problem.columns)
-    for place, column in enumerate(columns):
-        if labels := column.categories:
-            means = _label_means(tree_slots(basis.cells(place), len(labels)), len(labels) + 1, basis.target)[0]
-            order, cells = np.argsort(means[0, :-1], kind="stable"), problem.matrix[:, place]
-            cells[cells >= 0] = np.argsort(order)[cells[cells >= 0].astype(np.int64)]
-            columns[place] = Column(column.name, tuple(labels[code] for code in order))
+    for index, column in enumerate(columns):
+        if categories := column.categories:
+            slot = tree_slots(tree_rows.values(index), len(categories))
+            means, _, _ = _target_means(slot, len(categories) + 1, tree_rows.target)
+            order = np.argsort(means[0, :-1], kind="stable")
+            codes = problem.matrix[:, index]
+            codes[codes >= 0] = np.argsort(order)[codes[codes >= 0].astype(np.int64)]
+            columns[index] = Column(column.name, tuple(categories[code] for code in order))
     return replace(problem, columns=tuple(columns))
 
 
-def _label_means(slot: Ints, n_slots: int, target: Target) -> tuple[Floats, Floats, Floats]:
-    """Each slot's shrunk mean (n_directions, n_slots), each row's weighted value, and each slot's weight.
+def _median(values: Array) -> float:
+    present = values[~np.isnan(values)]
+    return float(np.float32(np.median(present))) if len(present) else 0.0
 
-    With several classes, the directions are those in which the labels' class shares differ most.
+
+def _target_means(slot: Ints, n_slots: int, target: Target) -> tuple[Floats, Floats, Floats]:
+    """Each slot's smoothed mean (n_components, n_slots), each row's weighted and centred target, each slot's weight.
+
+    With several classes, the target is projected on the principal components of the categories' class frequencies.
     """
     counts = np.bincount(slot, target.weights, n_slots).astype(np.float64)
-    values = target.y[None].astype(np.float64)
+    y = target.y[None].astype(np.float64)
     if target.task == "multiclass":
-        shares = sparse.coo_array((target.weights, (slot, target.y)), (n_slots, target.n_margins)).toarray()
-        surplus = (shares - counts[:, None] * shares.sum(0) / counts.sum()) / np.sqrt(counts + PRIOR_ROWS)[:, None]
-        directions = np.linalg.eigh(surplus.T @ surplus)[1][:, ::-1].T
-        directions *= np.sign(directions[:, :1] + 1e-9)
-        values = directions[: min(N_DIRECTIONS, target.n_margins - 1, max(n_slots - 2, 1))][:, target.y]
-    values = (values - np.average(values, axis=1, weights=target.weights)[:, None]) * target.weights
-    return np.array([np.bincount(slot, row, n_slots) for row in values]) / (counts + PRIOR_ROWS), values, counts
+        observed = sparse.coo_array((target.weights, (slot, target.y)), (n_slots, target.n_margins)).toarray()
+        expected = counts[:, None] * observed.sum(0) / counts.sum()
+        deviations = (observed - expected) / np.sqrt(counts + PRIOR_ROWS)[:, None]
+        components = np.linalg.eigh(deviations.T @ deviations)[1][:, ::-1].T
+        components *= np.sign(components[:, :1] + 1e-9)
+        y = components[: min(N_COMPONENTS, target.n_margins - 1, max(n_slots - 2, 1))][:, target.y]
+    residuals = (y - np.average(y, axis=1, weights=target.weights)[:, None]) * target.weights
+    sums = np.array([np.bincount(slot, component, n_slots) for component in residuals])
+    return sums / (counts + PRIOR_ROWS), residuals, counts
 
 
-def _out_of_fold(slot: Ints, values: Floats, counts: Floats, problem: Problem) -> Floats:
-    group = slot * N_PARTS + np.random.default_rng(problem.seed).integers(N_PARTS, size=len(slot))
-    other_sums = np.bincount(slot, values)[slot] - np.bincount(group, values)[group]
+def _out_of_fold_means(slot: Ints, residuals: Floats, counts: Floats, problem: Problem) -> Floats:
+    group = slot * N_FOLDS + np.random.default_rng(problem.seed).integers(N_FOLDS, size=len(slot))
+    other_sums = np.bincount(slot, residuals)[slot] - np.bincount(group, residuals)[group]
     other_counts = counts[slot] - np.bincount(group, problem.target.weights)[group]
     return np.asarray(other_sums / (other_counts + PRIOR_ROWS))
 
 
-def _levels(table: Floats, own: Floats) -> tuple[Floats, Floats]:
-    """Both on a grid of equal steps, which hides the small differences between folds."""
-    low, high = np.quantile(own, [0.002, 0.998])
-    edges = np.linspace(low, high, ID_LEVELS - 1)
-    return np.searchsorted(edges, table).astype(np.float64), np.searchsorted(edges, own).astype(np.float64)
+def _binned(slot_means: Floats, row_means: Floats) -> tuple[Floats, Floats]:
+    """Both as indices of equal-width bins, which hide the small differences between folds."""
+    low, high = np.quantile(row_means, [0.002, 0.998])
+    edges = np.linspace(low, high, ID_BINS - 1)
+    return np.searchsorted(edges, slot_means).astype(np.float64), np.searchsorted(edges, row_means).astype(np.float64)

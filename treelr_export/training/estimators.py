@@ -1,13 +1,13 @@
 """GBDT+LR as scikit-learn estimators."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from joblib import effective_n_jobs
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
@@ -16,14 +16,18 @@ from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.readers.source import Source
-from treelr_export.training.arguments import checked_frame, checked_weights, column_place
 from treelr_export.training.convert import to_source
-from treelr_export.training.features import as_frame, time_order
+from treelr_export.training.features import as_frame, checked_frame, checked_weights, column_index, time_order
 from treelr_export.training.fitted import FORMAT_VERSION, Fitted
-from treelr_export.training.fitting import MAX_CLASSES, Examples, Settings, fit
-from treelr_export.training.plan import Progress
+from treelr_export.training.fitting import TrainingData, checked_settings, fit
+from treelr_export.training.plan import StepCallback
 from treelr_export.training.problem import Task, TrainingError
 from treelr_export.training.search import HeadKind
+
+if TYPE_CHECKING:
+    from treelr_export.training.online.head import OnlineHead
+
+MAX_CLASSES = 300
 
 
 class _TreeLR(BaseEstimator):  # type: ignore[misc]
@@ -31,7 +35,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        trees: Any = None,
+        trees: BaseEstimator | Literal["none"] | None = None,
         *,
         head: HeadKind = "auto",
         held_out: float | None = None,
@@ -40,7 +44,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         time: str | int | None = None,
         subsample: float = 1.0,
         n_jobs: int | None = None,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.trees = trees
         self.head = head
@@ -53,20 +57,21 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         self.random_state = random_state
 
     def to_source(self) -> Source:
-        """The model as the exporter reads it."""
+        """Internal: the model as the exporter reads it."""
         return self.base_source()
 
     def base_source(self) -> Source:
-        """The model as `fit` left it."""
+        """Internal: `to_source` without what `partial_fit` has learned."""
         check_is_fitted(self)
         classes = tuple(self.classes_.tolist()) if hasattr(self, "classes_") else None
-        if classes not in (known := self.model_.sources):
+        cache = self.model_.sources
+        if classes not in cache:
             named = hasattr(self, "feature_names_in_")
-            known[classes] = to_source(self.model_, classes, name=type(self).__name__, named=named)
-        return known[classes]
+            cache[classes] = to_source(self.model_, classes, name=type(self).__name__, named=named)
+        return cache[classes]
 
     def to_rows(self, X: Any) -> Rows:
-        """Rows for the model's columns. Tables are matched by name, so their order and extra columns do not matter."""
+        """Internal: X as rows of the model's columns. A table is matched by name, and extra columns are ignored."""
         check_is_fitted(self)
         names = [column.name for column in self.model_.columns]
         text = [column.name for column in self.model_.columns if column.is_text]
@@ -79,12 +84,12 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         try:
             return to_rows(frame, names=names, text=text, named=named)
         except TreeLRError as error:
-            raise TrainingError(str(error)) from None
+            raise TrainingError(error.message) from None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
@@ -100,68 +105,92 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
             )
         self.__dict__.update(state)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, progress: Progress | None = None) -> Self:
-        """`progress` is called with a description of each step as it starts."""
+    def fit(
+        self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: StepCallback | None = None
+    ) -> Self:
+        """Tune the model by validation, then fit it on every row. Anything that `partial_fit` learned is forgotten.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, or pandas, polars or Arrow table of shape (n_rows, n_columns)
+            NaN and None are missing values. Text and category columns are categorical.
+        y : array-like of shape (n_rows,)
+            Class labels, or numbers for the regressor.
+        sample_weight : array-like of shape (n_rows,), optional
+            Non-negative. A row of weight 0 is left out.
+        progress : callable, optional
+            Called with a description of each step as it starts.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from treelr_export import TreeLRClassifier
+        >>> model = TreeLRClassifier(trees="none").fit([[0], [1], [2], [3]] * 5, [0, 0, 1, 1] * 5, progress=print)
+        Reading the columns
+        Trying a linear model
+        Fitting the linear model
+        """
         self.fit_and_test(X, y, None, sample_weight=sample_weight, progress=progress)
         return self
 
     def fit_and_test(
         self,
         X: Any,
-        y: Any,
+        y: ArrayLike,
         test: Ints | None,
         *,
         refit: bool = True,
-        sample_weight: Any = None,
-        progress: Progress | None = None,
+        sample_weight: ArrayLike | None = None,
+        progress: StepCallback | None = None,
     ) -> dict[str, Floats]:
-        """Tune and fit without the rows at the positions `test`, score those, and with `refit` fit on every row.
+        """Internal: fit without the rows at the positions `test`, score those, and with `refit` fit on every row.
 
         Returns the test rows' scores under "trees + LR", "trees alone" and "LR alone".
         """
         self.__dict__.pop("model_", None)
-        frame, name = checked_frame(self, X, reset=True), getattr(y, "name", None)
+        data, ids = self._training_data(X, y, sample_weight)
+        result = fit(data, checked_settings(self, data.task, ids), progress or (lambda step: None), test, refit)
+        self.model_ = result.model
+        self.validation_ = result.validation
+        name = getattr(y, "name", None)
+        self.target_name_ = name if isinstance(name, str) else None
+        self.online_: Any = None  # what `partial_fit` has learned since
+        return result.test_scores
+
+    def _training_data(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[TrainingData, set[int]]:
+        """The checked arguments of `fit`, and the positions of the ID columns."""
+        frame = checked_frame(self, X, reset=True)
         if y is None:
             raise TrainingError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         weights = checked_weights(sample_weight, len(frame))
         if len(frame) == 1:
             raise TrainingError("Training needs at least two rows, but got 1 sample.")
-        y = column_or_1d(y, warn=True)
-        check_consistent_length(frame, y)
-        if len(gaps := np.flatnonzero(pd.isna(y))):
-            raise TrainingError(f"The target y contains NaN or None, first in row {gaps[0]}. Remove those rows.")
-        task, y = self._target(y, weights)
+        labels = column_or_1d(y, warn=True)
+        check_consistent_length(frame, labels)
+        if len(missing := np.flatnonzero(pd.isna(labels))):
+            raise TrainingError(f"The target y contains NaN or None, first in row {missing[0]}. Remove those rows.")
+        task, labels = self._target(labels, weights)
+
         named = hasattr(self, "feature_names_in_")
-        names = list(self.feature_names_in_) if named else [f"x{place}" for place in range(frame.shape[1])]
-        wanted = [self.ids] if isinstance(self.ids, str | int) else [] if self.ids is None else self.ids
-        ids, order, unused = {column_place("ids", column, names) for column in wanted}, None, None
+        names = list(self.feature_names_in_) if named else [f"x{index}" for index in range(frame.shape[1])]
+        ids = set()
+        if self.ids is not None:
+            id_columns = [self.ids] if isinstance(self.ids, str | int) else self.ids
+            ids = {column_index("ids", column, names) for column in id_columns}
+        order = unused_column = None
         if self.time is not None:
-            time = column_place("time", self.time, names)
+            time = column_index("time", self.time, names)
             order = time_order(frame.iloc[:, time], names[time])
             if named:
                 del names[time]
-                frame, ids = frame[names], {place - (place > time) for place in ids - {time}}
+                frame = frame[names]
+                ids = {index - 1 if index > time else index for index in ids - {time}}
             else:
-                unused = time
-        examples = Examples(frame, tuple(names), unused, task, y, weights, order)
-        trained = fit(examples, self._settings(ids), progress or (lambda step: None), test, refit)
-        self.model_, self.validation_ = trained.model, trained.validation
-        self.target_name_ = name if isinstance(name, str) else None
-        self.online_: Any = None  # what `partial_fit` has learned since
-        return trained.tested
-
-    def _settings(self, ids: Iterable[int]) -> Settings:
-        return Settings(
-            trees=self.trees,
-            head=self.head,
-            held_out=self.held_out,
-            C=self.C,
-            ids=tuple(sorted(ids)),
-            subsample=self.subsample,
-            negative_rate=getattr(self, "negative_rate", 1.0),
-            n_threads=effective_n_jobs(self.n_jobs) if self.n_jobs else 0,
-            seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
-        )
+                unused_column = time
+        return TrainingData(frame, tuple(names), unused_column, task, labels, weights, order), ids
 
     def _target(self, y: Array, weights: Floats) -> tuple[Task, Array]:
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
@@ -173,39 +202,66 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
 
     Parameters
     ----------
-    trees : estimator, None or "none"
-        None searches over several shapes of XGBoost trees and blends the best. An unfitted scikit-learn, XGBoost,
-        LightGBM or CatBoost ensemble is fitted with its own settings. "none" fits the linear model alone.
-    head : "auto", "l2", "l1", "textbook" or "none"
-        "auto" keeps what validation shows best. "l2" and "l1" weigh every leaf and label, starting from the trees'
-        margins. "textbook" is an untuned logistic regression on the one-hot leaves. "none" leaves the trees alone.
+    trees : estimator, None or "none", default=None
+        None validates several XGBoost configurations and blends the best. An unfitted scikit-learn, XGBoost, LightGBM
+        or CatBoost classifier is cloned and fitted without tuning. "none" fits a linear model alone.
+    head : {"auto", "l2", "l1", "textbook", "none"}, default="auto"
+        "auto" keeps a linear model and a head only if they improve validation. "l2" and "l1" fit a weight for every
+        leaf and category, with the trees' margins as an offset. "textbook" is an untuned logistic regression on the
+        one-hot leaves and `ids`. "none" uses the trees alone.
     held_out : float, optional
-        The share of rows that the head learns from and the trees do not. By default both learn from all.
+        The fraction of rows that the head learns from and the trees do not. By default both learn from all rows.
     C : float, optional
-        The inverse of the head's penalty, as in scikit-learn. By default it is tuned.
-    ids : list of names or positions, optional
-        Columns of numbers that are labels. Text and category columns always are.
-    time : name or position, optional
-        A column that orders the rows. Validation then uses the latest. It is not a feature.
-    subsample : float
-        The share of rows to learn from.
-    negative_rate : float
-        The share of negative rows to keep. The intercept is corrected, so probabilities stay calibrated.
-    learner, online_rate
-        How `partial_fit` updates the head.
+        The inverse of the head's regularization strength, as in `LogisticRegression`. By default it is tuned.
+    ids : list of str or int, optional
+        Names or positions of numeric columns to treat as categories. Text and category columns always are.
+    time : str or int, optional
+        The name or position of a column that orders the rows. Validation then uses the latest. It is not a feature.
+    subsample : float, default=1.0
+        The fraction of rows to learn from.
+    negative_rate : float, default=1.0
+        The fraction of negative rows to keep, for two classes. The intercept is corrected for the sampling.
+    learner : {"per-coordinate", "per-weight-sqrt", "per-weight", "global", "constant", "bopr"}
+        How `partial_fit` updates the head; "per-coordinate" by default. docs/online.md describes each.
+    online_rate : float, optional
+        The learning rate of `partial_fit`. By default it is chosen automatically.
     n_jobs : int, optional
         Threads for the default trees. None uses every core.
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=0
+        Seeds the folds, the sampling, and trees that have no seed set.
 
     Attributes
     ----------
-    validation_ : dict
-        Normalized entropy on the validation rows, of the model and of its parts alone.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, in the order of the columns of `predict_proba`.
+    validation_ : dict of str to float
+        Normalized entropy on the validation rows: of the model under "trees + LR", and under "trees alone" and
+        "LR alone" of its parts, where the search fitted them. NaN for the textbook head, which is not validated.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+    target_name_ : str or None
+        The name of y, if it had one.
+    model_ : object
+        The fitted trees and head. Its structure is internal.
+    online_ : object or None
+        The state of the online learner, or None until `partial_fit` updates the head.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from treelr_export import TreeLRClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = TreeLRClassifier(n_jobs=1).fit(X, y)
+    >>> model.predict(X[[0, 50, 100]]).tolist()
+    [0, 1, 2]
+    >>> list(model.validation_)
+    ['trees + LR', 'trees alone', 'LR alone']
     """
 
     def __init__(
         self,
-        trees: Any = None,
+        trees: BaseEstimator | Literal["none"] | None = None,
         *,
         head: HeadKind = "auto",
         held_out: float | None = None,
@@ -217,7 +273,7 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         learner: str = "per-coordinate",
         online_rate: float | None = None,
         n_jobs: int | None = None,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         super().__init__(trees, head=head, held_out=held_out, C=C, ids=ids, time=time, subsample=subsample)
         self.negative_rate = negative_rate
@@ -226,8 +282,34 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Update the head from new rows, with the trees frozen. The first call on an unfitted model is `fit`."""
+    def partial_fit(
+        self, X: Any, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Update the head from new rows, with the trees frozen. The first call on an unfitted model is `fit`.
+
+        Parameters
+        ----------
+        X : array-like or table of shape (n_rows, n_columns)
+            As for `predict_proba`. The rows are learned in order.
+        y : array-like of shape (n_rows,)
+            Labels from `classes_`.
+        classes : array-like, optional
+            If given, it must equal the classes of the first rows, since the trees learn from those.
+        sample_weight : array-like of shape (n_rows,), optional
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from treelr_export import TreeLRClassifier
+        >>> model = TreeLRClassifier(n_jobs=1, online_rate=0.1).fit([[0], [1]] * 20, [0, 1] * 20)
+        >>> before = model.predict_proba([[0]])[0, 1]
+        >>> after = model.partial_fit([[0]] * 50, [1] * 50).predict_proba([[0]])[0, 1]
+        >>> bool(after > before)
+        True
+        """
         known = self.classes_ if self.__sklearn_is_fitted__() else np.unique(y)
         if classes is not None and set(np.asarray(classes).tolist()) != set(known.tolist()):
             raise TrainingError(
@@ -236,24 +318,62 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
             )
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight)
-        rows, y = self.to_rows(X), column_or_1d(y, warn=True)
-        check_consistent_length(rows.numbers, y)
-        indices = pd.Index(known, dtype=object).get_indexer(y.astype(object))
-        if len(strange := np.flatnonzero(indices < 0)):
+        rows, labels = self.to_rows(X), column_or_1d(y, warn=True)
+        check_consistent_length(rows.numbers, labels)
+        indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
+        if len(unknown := np.flatnonzero(indices < 0)):
             raise TrainingError(
-                f"Row {strange[0]} has the class {y.tolist()[strange[0]]!r}, but the model knows {known.tolist()}. "
-                "Call fit to add a class."
+                f"Row {unknown[0]} has the class {labels.tolist()[unknown[0]]!r}, but the model knows "
+                f"{known.tolist()}. Call fit to add a class."
             )
         head = self._online_head()
-        head.learn(rows, indices, None if sample_weight is None else checked_weights(sample_weight, len(y)))
+        head.learn(rows, indices, None if sample_weight is None else checked_weights(sample_weight, len(labels)))
         self.online_ = head.state
         return self
 
     def predict_proba(self, X: Any) -> Floats:
+        """Predict the probability of each class.
+
+        Parameters
+        ----------
+        X : array-like or table of shape (n_rows, n_columns)
+            If the model was fitted on named columns, a table's columns are matched by name, and others are ignored.
+            Missing values and unseen categories are allowed.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            The columns are in the order of `classes_`.
+
+        Examples
+        --------
+        >>> from treelr_export import TreeLRClassifier
+        >>> model = TreeLRClassifier(n_jobs=1).fit([["phone"], ["tv"]] * 20, [0, 1] * 20)
+        >>> model.predict_proba([["phone"], ["tv"]]).round().tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+        """
         rows = self.to_rows(X)
         return self.model_.scores(rows) if self.online_ is None else self.to_source().reference(rows).scores
 
     def predict(self, X: Any) -> Array:
+        """Predict the most probable class.
+
+        Parameters
+        ----------
+        X : array-like or table of shape (n_rows, n_columns)
+            As for `predict_proba`.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+            Labels from `classes_`.
+
+        Examples
+        --------
+        >>> from treelr_export import TreeLRClassifier
+        >>> TreeLRClassifier(n_jobs=1).fit([[0], [1]] * 20, ["no", "yes"] * 20).predict([[1]]).tolist()
+        ['yes']
+        """
         best = self.predict_proba(X).argmax(axis=1)
         return np.asarray(self.classes_[best])
 
@@ -261,7 +381,7 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         base = self.base_source()
         return base if self.online_ is None else self._online_head().to_source()
 
-    def _online_head(self) -> Any:
+    def _online_head(self) -> "OnlineHead":
         from treelr_export.training.online.head import OnlineHead
 
         return OnlineHead(self.base_source(), self.online_, learner=self.learner, rate=self.online_rate)
@@ -282,11 +402,64 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
 
 
 class TreeLRRegressor(RegressorMixin, _TreeLR):  # type: ignore[misc]
-    """Boosted trees with a linear head, for squared error. The parameters are those of `TreeLRClassifier`.
+    """Boosted trees with a linear head, fitted for squared error, that export as one ONNX graph.
 
-    `validation_` holds root mean squared errors.
+    Parameters
+    ----------
+    trees : estimator, None or "none", default=None
+        None validates several XGBoost configurations and blends the best. An unfitted scikit-learn, XGBoost, LightGBM
+        or CatBoost regressor is cloned and fitted without tuning. "none" fits a linear model alone.
+    head : {"auto", "l2", "l1", "textbook", "none"}, default="auto"
+        As for `TreeLRClassifier`, except that "textbook" is an untuned ridge regression.
+    held_out : float, optional
+        The fraction of rows that the head learns from and the trees do not. By default both learn from all rows.
+    C : float, optional
+        The inverse of the head's regularization strength: `1 / alpha` of `Ridge`. By default it is tuned.
+    ids : list of str or int, optional
+        Names or positions of numeric columns to treat as categories. Text and category columns always are.
+    time : str or int, optional
+        The name or position of a column that orders the rows. Validation then uses the latest. It is not a feature.
+    subsample : float, default=1.0
+        The fraction of rows to learn from.
+    n_jobs : int, optional
+        Threads for the default trees. None uses every core.
+    random_state : int, RandomState or None, default=0
+        Seeds the folds, the sampling, and trees that have no seed set.
+
+    Attributes
+    ----------
+    validation_ : dict of str to float
+        Root mean squared error on the validation rows, with the same keys as for `TreeLRClassifier`.
+    n_features_in_, feature_names_in_, target_name_, model_
+        As for `TreeLRClassifier`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_friedman1
+    >>> from treelr_export import TreeLRRegressor
+    >>> X, y = make_friedman1(300, random_state=0)
+    >>> TreeLRRegressor(n_jobs=1).fit(X[:250], y[:250]).score(X[250:], y[250:]) > 0.7
+    True
     """
 
     def predict(self, X: Any) -> Floats:
+        """Predict the target.
+
+        Parameters
+        ----------
+        X : array-like or table of shape (n_rows, n_columns)
+            If the model was fitted on named columns, a table's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+
+        Examples
+        --------
+        >>> from treelr_export import TreeLRRegressor
+        >>> model = TreeLRRegressor(n_jobs=1).fit([[0], [1]] * 20, [10, 20] * 20)
+        >>> model.predict([[0], [1]]).round().tolist()
+        [10.0, 20.0]
+        """
         rows = self.to_rows(X)
         return self.model_.scores(rows)[:, 0]

@@ -1,4 +1,4 @@
-"""A trained model as it is pickled, and how Python scores it: by the training library's own margins and leaves."""
+"""A trained model as it is pickled, and how Python scores it: with the margins and leaves of the trees' library."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from treelr_export.model.arrays import Array, Floats, Ints, offsets
+from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Column, Rows, encode
 from treelr_export.model.evaluate import apply_link, term_margins
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Link
-from treelr_export.model.scorer import Term
+from treelr_export.model.scorer import ClassLabel, Term
 from treelr_export.readers.source import Ensemble, Source
 from treelr_export.training.problem import Task
 
@@ -20,14 +20,14 @@ BLOCK_ROWS = 8192
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def slots(codes: Array, n_labels: int) -> Ints:
-    """The cells of a text column as indices: the labels, then missing, then unseen."""
-    return np.where(np.isnan(codes), n_labels, np.where(codes < 0, n_labels + 1, codes)).astype(np.int64)
+def slots(codes: Array, n_categories: int) -> Ints:
+    """A text column's codes as indices: one slot for each category, then one for missing, then one for unseen."""
+    return np.where(np.isnan(codes), n_categories, np.where(codes < 0, n_categories + 1, codes)).astype(np.int64)
 
 
-def tree_slots(codes: Array, n_labels: int) -> Ints:
-    """The same with unseen as missing, which keeps a split on ordered labels to one threshold."""
-    return np.minimum(slots(codes, n_labels), n_labels)
+def tree_slots(codes: Array, n_categories: int) -> Ints:
+    """`slots` with unseen counted as missing, which keeps a split on ordered categories to one threshold."""
+    return np.minimum(slots(codes, n_categories), n_categories)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,36 +43,28 @@ class Encoding:
 
     column: int
     table: Floats | None = None  # for text, the feature's value for each of the `tree_slots`
-    fill: float = np.nan  # for numbers, what stands for a missing one
+    fill: float = np.nan  # for numbers, what replaces a missing value
 
-    def apply(self, cells: Array) -> Array:
+    def apply(self, values: Array) -> Array:
         if self.table is not None:
-            return self.table[tree_slots(cells, len(self.table) - 1)]
-        return np.where(np.isnan(cells), self.fill, np.clip(cells, -_LARGEST, _LARGEST))
+            return self.table[tree_slots(values, len(self.table) - 1)]
+        return np.where(np.isnan(values), self.fill, np.clip(values, -_LARGEST, _LARGEST))
 
 
 @dataclass(frozen=True, eq=False)
 class Member(_Stored):
-    """One fitted ensemble. It adds `scale` times its own margins, and the weight of each leaf reached."""
+    """One fitted ensemble. It adds `scale` times its library's margins, and the weight of each leaf reached."""
 
-    trees: Any  # an XGBoost Booster of our own, or a fitted clone of the user's estimator
+    trees: Any  # an XGBoost Booster from the default search, or a fitted clone of the user's estimator
     encodings: tuple[Encoding, ...]
     scale: float = 0.0  # only a Booster has one; the margins of other trees are in their leaf weights
-    leaf_weights: Floats | None = None  # (n_leaves, n_margins), in the order of `leaf_places`
+    leaf_weights: Floats | None = None  # (n_leaves, n_margins), in the order of `leaf_indices`
 
     @cached_property
     def ensemble(self) -> Ensemble:
         from treelr_export.readers.ensembles import read_ensemble
 
         return read_ensemble(self.trees, missing=np.nan, sparse=False)
-
-    @cached_property
-    def _leaf_index(self) -> tuple[Ints, Ints]:
-        forest = self.ensemble.scorer.forest
-        starts = offsets(np.maximum.reduceat(forest.leaf_id, forest.leaf_start[:-1]) + 1)
-        places = np.zeros(starts[-1], np.int64)
-        places[starts[forest.tree_of_leaf] + forest.leaf_id] = np.arange(forest.n_leaves)
-        return starts[:-1], places
 
     def features(self, matrix: Array) -> Array:
         return np.column_stack([encoding.apply(matrix[:, encoding.column]) for encoding in self.encodings])
@@ -81,27 +73,27 @@ class Member(_Stored):
         """(n_rows, n_trees), as the library numbers them."""
         return self.ensemble.apply(self._native(features))
 
-    def leaf_places(self, features: Array) -> Ints:
-        """(n_rows, n_trees): the same leaves, numbered through all the trees."""
-        starts, places = self._leaf_index
-        return np.take(places, starts + self.leaf_ids(features))
+    def leaf_indices(self, features: Array) -> Ints:
+        """(n_rows, n_trees): the leaves reached, as indices into `leaf_weights`."""
+        return self.ensemble.scorer.forest.leaf_index(self.leaf_ids(features))
 
     def own_scores(self, features: Array) -> Floats:
+        """What the library's `predict_proba` or `predict` returns."""
         return np.asarray(self.ensemble.predict(self._native(features)), np.float64)
 
     def margins(self, features: Array) -> Floats:
         """(n_rows, n_margins), or a column of zeros if the member adds nothing."""
         total = np.zeros((len(features), 1))
         if self.scale:
-            own = self.trees.inplace_predict(features, predict_type="margin")
-            total = self.scale * np.asarray(own, np.float64).reshape(len(features), -1)
+            booster_margins = self.trees.inplace_predict(features, predict_type="margin")
+            total = self.scale * np.asarray(booster_margins, np.float64).reshape(len(features), -1)
         if self.leaf_weights is not None:
             blocks = (features[start : start + BLOCK_ROWS] for start in range(0, len(features), BLOCK_ROWS))
-            added = [sum(self.leaf_weights[leaf] for leaf in self.leaf_places(block).T) for block in blocks]
+            added = [sum(self.leaf_weights[leaf] for leaf in self.leaf_indices(block).T) for block in blocks]
             total = total + np.vstack(added)
         return total
 
-    def _native(self, features: Array) -> Any:
+    def _native(self, features: Array) -> object:
         return self.ensemble.native(Rows(features, np.empty((len(features), 0), object)))
 
 
@@ -114,11 +106,11 @@ class Fitted(_Stored):
     members: tuple[Member, ...]
     terms: tuple[Term, ...]
     bias: Floats  # (n_margins,)
-    own_scores: bool = False
+    own_scores: bool = False  # True for head="none" on the user's trees, or where nothing improved on them
 
     @cached_property
-    def sources(self) -> dict[Any, Source]:
-        """This model as the exporter reads it, by its classes; kept because reading the trees is slow."""
+    def sources(self) -> dict[tuple[ClassLabel, ...] | None, Source]:
+        """This model as the exporter reads it, by its classes; cached because reading the trees is slow."""
         return {}
 
     def matrix(self, rows: Rows) -> Floats:
@@ -129,7 +121,7 @@ class Fitted(_Stored):
     def scores(self, rows: Rows) -> Floats:
         """(n_rows, n_classes) probabilities, or (n_rows, 1) predictions."""
         step = 8 * BLOCK_ROWS
-        return np.vstack([self._scores(self.matrix(rows[at : at + step])) for at in range(0, len(rows), step)])
+        return np.vstack([self._scores(self.matrix(rows[start : start + step])) for start in range(0, len(rows), step)])
 
     def leaf_ids(self, rows: Rows) -> Ints:
         """(n_rows, n_trees). A model with no trees exports as one tree of one leaf."""

@@ -1,22 +1,33 @@
-"""How good probabilities are: normalized entropy, log loss, AUC and calibration.
+"""Metrics and their titles: normalized entropy, log loss, AUC and calibration; RMSE, MAE and R2 for regression.
 
-Every function takes the same arguments:
+The classification metrics take the same arguments:
 
 - `y`: int, (n_rows,); each row's class, as an index into the columns of `p`;
 - `p`: (n_rows, n_classes) probabilities, or (n_rows,) holding the probability of class 1 of two;
 - `weights`: (n_rows,), or None for equal weights.
 
-A figure that the rows cannot define, such as AUC on a single class, is NaN.
+A metric that the rows cannot define, such as AUC on a single class, is NaN.
 """
 
 import math
 from dataclasses import asdict, dataclass
 
 import numpy as np
+from sklearn.metrics import mean_absolute_error, r2_score, roc_auc_score, root_mean_squared_error
 
 from treelr_export.model.arrays import Array, Floats
 
-SMALLEST_PROBABILITY = 1e-15  # bounds the loss of a row that was given no chance
+SMALLEST_PROBABILITY = 1e-15  # bounds the loss of a row whose class was given probability 0
+TITLES = {
+    "auc": "AUC",
+    "ne": "NE",
+    "log_loss": "Log loss",
+    "calibration": "Calibration",
+    "accuracy": "Accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R2",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class Metrics:
 
 
 def defined(value: float) -> float | None:
-    """A figure as JSON can hold it: None in place of NaN or an infinity."""
+    """A metric as JSON can hold it: None in place of NaN or an infinity."""
     return float(value) if math.isfinite(value) else None
 
 
@@ -55,6 +66,7 @@ def row_losses(y: Array, p: Array) -> Floats:
 
 
 def log_loss(y: Array, p: Array, weights: Array | None = None) -> float:
+    """The mean of `row_losses`, which the online learners also sum. scikit-learn's clips at another probability."""
     y, p, weights = _checked(y, p, weights)
     return ratio(float(row_losses(y, p) @ weights), float(weights.sum()))
 
@@ -76,15 +88,32 @@ def normalized_entropy(y: Array, p: Array, weights: Array | None = None) -> floa
 def auc(y: Array, p: Array, weights: Array | None = None) -> float:
     """Area under the ROC curve. For several classes, the mean of each class present against the rest."""
     y, p, weights = _checked(y, p, weights)
-    areas = [_area(y == k, p[:, k], weights) for k in _judged_classes(y, p, weights)]
+    areas = [_area(y == k, p[:, k], weights) for k in _scored_classes(y, p, weights)]
     return float(np.mean(areas)) if areas else math.nan
 
 
 def calibration(y: Array, p: Array, weights: Array | None = None) -> float:
     """Expected positives over observed positives; 1 is best. For several classes, that of the class furthest off."""
     y, p, weights = _checked(y, p, weights)
-    ratios = [float(p[:, k] @ weights / weights[y == k].sum()) for k in _judged_classes(y, p, weights)]
+    ratios = [float(p[:, k] @ weights / weights[y == k].sum()) for k in _scored_classes(y, p, weights)]
     return max(ratios, key=lambda value: abs(value - 1), default=math.nan)
+
+
+def rmse(y: Array, predictions: Array) -> float:
+    """Root mean squared error. As for `mae` and `r2`, `predictions` is (n_rows,) or (n_rows, 1)."""
+    return float(root_mean_squared_error(y, predictions))
+
+
+def mae(y: Array, predictions: Array) -> float:
+    return float(mean_absolute_error(y, predictions))
+
+
+def r2(y: Array, predictions: Array) -> float:
+    return float(r2_score(y, predictions)) if np.var(y) else math.nan
+
+
+def measure_regression(y: Array, predictions: Array) -> dict[str, float | None]:
+    return {"rmse": rmse(y, predictions), "mae": mae(y, predictions), "r2": defined(r2(y, predictions))}
 
 
 def ratio(numerator: float, denominator: float) -> float:
@@ -99,14 +128,13 @@ def _checked(y: Array, p: Array, weights: Array | None) -> tuple[Array, Floats, 
     return y, np.column_stack([1 - p, p]) if p.ndim == 1 else p, weights
 
 
-def _judged_classes(y: Array, p: Floats, weights: Floats) -> list[int]:
+def _scored_classes(y: Array, p: Floats, weights: Floats) -> list[int]:
     """The classes that occur, but of two classes only the positive one."""
     present = np.flatnonzero(np.bincount(y, weights)).tolist()
     return [k for k in present if k == 1 or p.shape[1] > 2]
 
 
 def _area(positive: Array, score: Floats, weights: Floats) -> float:
-    """The chance that a positive row outscores a negative one, with ties counting half."""
-    _, rank = np.unique(score, return_inverse=True)
-    hits, misses = np.bincount(rank, weights * positive), np.bincount(rank, weights * ~positive)
-    return ratio(float(hits @ (np.cumsum(misses) - misses / 2)), float(hits.sum() * misses.sum()))
+    if not weights[~positive].any() or not np.isfinite(score).all():
+        return math.nan
+    return float(roc_auc_score(positive, score, sample_weight=weights))

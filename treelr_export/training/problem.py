@@ -1,5 +1,6 @@
-"""What is to be learned: rows, their target, the loss, and the folds that validate a choice."""
+"""The training rows, their target, the loss, and the folds for validation."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -12,9 +13,9 @@ from treelr_export.model.columns import Column
 
 Task: TypeAlias = Literal["binary", "multiclass", "regression"]
 
-N_PARTS = 5  # each fold validates on one part of this many
-ENOUGH_VALIDATION_ROWS = 18_000  # folds are added until they validate this many rows, or all
-TINY_ROWS = 400  # too few for a search to tell one model from another
+N_FOLDS = 5
+ENOUGH_VALIDATION_ROWS = 18_000  # once this many rows are validated, the remaining folds are skipped
+MIN_SEARCH_ROWS = 400  # with fewer, validation cannot tell one model from another
 
 
 class TrainingError(TreeLRError, ValueError):
@@ -23,19 +24,21 @@ class TrainingError(TreeLRError, ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Target:
+    """The labels and sample weights of some rows, and the loss on them."""
+
     task: Task
-    y: Array  # (n_rows,); int class indices, or float64 values less `centre` and over `spread`
+    y: Array  # (n_rows,); int class indices, or float64 values standardized by `mean` and `std`
     weights: Floats  # (n_rows,), positive
     n_margins: int
-    given: Array  # (n_rows,); y before it was scaled
-    centre: float = 0.0
-    spread: float = 1.0
+    raw_y: Array  # (n_rows,); y before it was standardized
+    mean: float = 0.0
+    std: float = 1.0
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __getitem__(self, rows: Ints) -> "Target":
-        return replace(self, y=self.y[rows], weights=self.weights[rows], given=self.given[rows])
+        return replace(self, y=self.y[rows], weights=self.weights[rows], raw_y=self.raw_y[rows])
 
     def prior(self) -> Floats:
         """(n_margins,): the best constant margins, kept finite where a class is absent."""
@@ -45,12 +48,12 @@ class Target:
         return np.asarray(logs[1:] - logs[0] if self.task == "binary" else logs - logs.mean())
 
     def loss_and_gradient(self, margins: Floats) -> tuple[float, Floats]:
-        """Log loss or half the squared error, summed over the rows, and its gradient in the margins."""
+        """Log loss or half the squared error, summed over the rows, and its gradient with respect to the margins."""
         if self.task == "multiclass":
             logs = log_softmax(margins, axis=1)
-            own = np.arange(len(self)), self.y
-            losses, gradient = -logs[own], np.exp(logs)
-            gradient[own] -= 1
+            true_class = np.arange(len(self)), self.y
+            losses, gradient = -logs[true_class], np.exp(logs)
+            gradient[true_class] -= 1
         elif self.task == "binary":
             x = margins[:, 0]
             losses = np.log1p(np.exp(-np.abs(x))) + np.maximum(x, 0) - x * self.y
@@ -61,11 +64,11 @@ class Target:
         return float(losses @ self.weights), gradient * self.weights[:, None]
 
     def loss(self, margins: Floats) -> float:
-        """The mean over the rows."""
+        """The weighted mean loss."""
         return self.loss_and_gradient(margins)[0] / float(self.weights.sum())
 
-    def curvature(self) -> float:
-        """About the second derivative of one row's loss, which sets the scale of steps and penalties."""
+    def typical_hessian(self) -> float:
+        """The approximate Hessian of one row's loss, which sets the scale of the solver's steps and penalties."""
         if self.task == "regression":
             return 1.0
         rate = float(expit(self.prior()[0])) if self.task == "binary" else 1 / self.n_margins
@@ -73,18 +76,12 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
-class Fold:
-    train: Ints
-    valid: Ints
-
-
-@dataclass(frozen=True, eq=False)
 class Problem:
-    """Rows to learn from. Take some of them with `problem[rows]`, which shares the matrix."""
+    """Rows to learn from. `problem[rows]` is a subset, which does not copy the matrix."""
 
     columns: tuple[Column, ...]
     matrix: Array  # (n_all_rows, n_columns), as `model.columns.encode` gives it; column-major
-    rows: Ints  # (n_rows,); which rows of the matrix, in time order if `timed`
+    rows: Ints  # (n_rows,); indices into the matrix, in time order if `timed`
     target: Target
     features: tuple[int, ...]  # the columns to learn from
     timed: bool
@@ -97,26 +94,35 @@ class Problem:
     def __getitem__(self, rows: Ints) -> "Problem":
         return replace(self, rows=self.rows[rows], target=self.target[rows])
 
-    def cells(self, column: int) -> Array:
+    @property
+    def text_features(self) -> tuple[int, ...]:
+        return tuple(column for column in self.features if self.columns[column].is_text)
+
+    def values(self, column: int) -> Array:
         return self.matrix[:, column][self.rows]
 
-    def folds(self) -> list[Fold]:
-        """The latest rows if there is a time column; otherwise as many stratified folds as the size calls for."""
+    def folds(self) -> list[tuple[Ints, Ints]]:
+        """Training and validation rows: stratified folds, or one that validates on the latest rows if `timed`."""
         if self.timed:
-            return [Fold(*self.divide(1 / N_PARTS))]
-        n_parts = min(N_PARTS if len(self) >= TINY_ROWS else 3, len(self))
-        part = ranks(self.target.y, self.seed) % n_parts
-        n_folds = min(n_parts, -(-ENOUGH_VALIDATION_ROWS * n_parts // len(self)))
-        return [
-            Fold(self._with_each_class(np.flatnonzero(part != k)), np.flatnonzero(part == k)) for k in range(n_folds)
-        ]
+            return [self.divide(1 / N_FOLDS)]
+        n_folds = min(N_FOLDS if len(self) >= MIN_SEARCH_ROWS else 3, len(self))
+        fold = ranks(self.target.y, self.seed) % n_folds
+        n_used = min(n_folds, math.ceil(ENOUGH_VALIDATION_ROWS * n_folds / len(self)))
+        return [(self._with_each_class(np.flatnonzero(fold != k)), np.flatnonzero(fold == k)) for k in range(n_used)]
 
-    def divide(self, share: float) -> tuple[Ints, Ints]:
-        rest, taken = divide(self.target.y, share, None if self.timed else self.seed)
+    def divide(self, fraction: float) -> tuple[Ints, Ints]:
+        rest, taken = divide(self.target.y, fraction, None if self.timed else self.seed)
         return self._with_each_class(rest), taken
 
+    def stages(self, held_out: float | None) -> tuple["Problem", "Problem"]:
+        """The rows for the trees, and those for the head."""
+        if held_out is None:
+            return self, self
+        tree_rows, head_rows = self.divide(held_out)
+        return self[tree_rows], self[head_rows]
+
     def _with_each_class(self, rows: Ints) -> Ints:
-        """Libraries refuse a gap in the classes, so one that the rows lack lends them its first row."""
+        """Add the first row of each class that `rows` lacks, because the libraries need consecutive classes."""
         if self.target.task == "regression":
             return rows
         classes, first = np.unique(self.target.y, return_index=True)
@@ -131,9 +137,9 @@ def ranks(y: Array, seed: int) -> Ints:
     return rank
 
 
-def divide(y: Array, share: float, seed: int | None) -> tuple[Ints, Ints]:
-    """The other rows, then about `share` of them: a stratified sample, or the last rows if there is no seed."""
-    n_taken = min(max(round(len(y) * share), 1), max(len(y) - 1, 1))
+def divide(y: Array, fraction: float, seed: int | None) -> tuple[Ints, Ints]:
+    """Split the rows in two. The second part is `fraction` of them: stratified, or the last rows if `seed` is None."""
+    n_taken = min(max(round(len(y) * fraction), 1), max(len(y) - 1, 1))
     if seed is None:
         taken = np.arange(len(y)) >= len(y) - n_taken
     else:

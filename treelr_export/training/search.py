@@ -1,4 +1,4 @@
-"""Choose a plan by validation: the trees' shapes and sizes, a linear model, their weights, and the head's penalty."""
+"""Choose a plan by validation: the trees' parameters, a linear model, their mixing weights, and the head's penalty."""
 
 import math
 from collections.abc import Sequence
@@ -10,236 +10,264 @@ import numpy as np
 
 from treelr_export.model.arrays import Array, Floats
 from treelr_export.training import boosting
-from treelr_export.training.blend import Blend, blend
-from treelr_export.training.encoding import Features, is_id, learn_features
-from treelr_export.training.linear import Design, Solution, solve
+from treelr_export.training.blend import Blend, fit_blend
+from treelr_export.training.encoding import TreeFeatures, encode_rows, has_ids, learn_features
+from treelr_export.training.linear import Coefficients, DesignColumns, DesignMatrix, solve
 from treelr_export.training.metrics import log_loss
-from treelr_export.training.plan import Grower, Grown, Head, Plan, Progress, features_of, grow, linear_layout, stages
-from treelr_export.training.problem import TINY_ROWS, Problem, Target
+from treelr_export.training.plan import FittedTrees, HeadParams, Plan, StepCallback, TreeParams, fit_trees
+from treelr_export.training.problem import MIN_SEARCH_ROWS, Problem, Target
 from treelr_export.training.user_trees import UserTrees
 
 HeadKind: TypeAlias = Literal["auto", "l2", "l1", "textbook", "none"]
-HEADS: tuple[HeadKind, ...] = ("auto", "l2", "l1", "textbook", "none")
 MODEL, TREES, LINEAR = "trees + LR", "trees alone", "LR alone"
 
-_WORTHWHILE = 3e-4  # the share of the loss that a part must remove to earn its place in the graph
-_ONE_FOLD_CELLS = 1_000_000  # a design's cells times its margins, past which one fold chooses the penalty
+_MIN_GAIN = 3e-4  # the fraction of the validation loss that a part must remove to be kept
+_ONE_FOLD_ENTRIES = 1_000_000  # a design matrix's entries times its margins, past which one fold tunes the penalty
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Settings:
+    """The estimators' parameters, checked, with columns as positions."""
+
     trees: UserTrees | Literal["default", "none"]
     head: HeadKind
-    penalty: float | None  # None to tune it
+    penalty: float | None  # 1 / C, or None to tune it
     held_out: float | None
-    ids: tuple[int, ...]  # the text columns that a textbook head reads
-    own_scores: bool  # whether the user's trees may stand as they are, which leaves no intercept to correct
+    ids: tuple[int, ...]
+    subsample: float
+    negative_rate: float
+    n_threads: int
+    seed: int
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
-    plan: Plan
-    loss: float  # on the validation rows
+class _ValidatedTrees:
+    """One configuration of trees, fitted on every fold."""
 
-
-@dataclass(frozen=True, eq=False)
-class _Trial:
-    """One set of trees, on every fold."""
-
-    grower: Grower
-    folds: list[Grown]
+    params: TreeParams
+    folds: list[FittedTrees]
     margins: Floats  # of the validation rows
 
 
 @dataclass(frozen=True, eq=False)
-class _Fit:
-    """A linear problem on one fold, and the rows that judge its solutions."""
+class _LinearFold:
+    """A linear model's training and validation data on one fold."""
 
-    design: Design
+    design: DesignMatrix
     target: Target
     offset: Floats
-    check: Design
-    check_offset: Floats
+    valid_design: DesignMatrix
+    valid_offset: Floats
+
+    def valid_margins(self, solution: Coefficients) -> Floats:
+        return self.valid_offset + solution.margins(self.valid_design)
 
 
 class Search:
-    def __init__(self, problem: Problem, recipe: Recipe, progress: Progress) -> None:
-        self.problem, self.recipe, self.progress = problem, recipe, progress
+    def __init__(self, problem: Problem, settings: Settings, progress: StepCallback) -> None:
+        self.problem = problem
+        self.settings = settings
+        self.progress = progress
+        self.held_out = None if settings.trees == "none" else settings.held_out
         folds = problem.folds()
-        self.train, self.checks = [problem[fold.train] for fold in folds], [problem[fold.valid] for fold in folds]
-        self.valid = problem.target[np.concatenate([fold.valid for fold in folds])]
-        self.starts = np.cumsum([0, *map(len, self.checks)])
+        self.train_folds = [problem[train] for train, _ in folds]
+        self.valid_folds = [problem[valid] for _, valid in folds]
+        self.valid = problem.target[np.concatenate([valid for _, valid in folds])]
+        self.fold_start = np.cumsum([0, *map(len, self.valid_folds)])  # offsets into `valid`
 
-    def run(self, *, compare: bool = False) -> dict[str, Choice]:
-        """The model, and beside it its parts alone: always with `compare`, otherwise where the search meets them."""
-        recipe = self.recipe
-        if recipe.trees == "none":
+    def run(self, *, compare: bool = False) -> dict[str, Plan]:
+        """The plan for MODEL, and those for TREES and LINEAR if the search fitted them or `compare` asks for them."""
+        trees = self.settings.trees
+        if trees == "none":
             return {MODEL: self._linear()[0]}
-        if recipe.head == "textbook" and not compare:
+        if self.settings.head == "textbook" and not compare:
             return {MODEL: self._textbook()}
-        choices = self._with_trees(self._default_trials() if recipe.trees == "default" else self._user_trials())
-        if compare and LINEAR not in choices:
-            choices[LINEAR] = self._linear()[0]
-        n_members = len(choices[MODEL].plan.growers)
-        for name, choice in choices.items():
-            growers = tuple(grower.refined(self.problem, n_members) for grower in choice.plan.growers)
-            held_out = recipe.held_out if growers else None
-            choices[name] = replace(choice, plan=replace(choice.plan, growers=growers, held_out=held_out))
-        return choices
+        plans = self._with_trees(self._validate_boosters() if trees == "default" else [self._validate_user(trees)])
+        if compare and LINEAR not in plans:
+            plans[LINEAR] = self._linear()[0]
+        n_members = len(plans[MODEL].trees)
+        for name, plan in plans.items():
+            refit_trees = tuple(params.for_refit(self.problem, n_members) for params in plan.trees)
+            plans[name] = replace(plan, trees=refit_trees, held_out=self.held_out if refit_trees else None)
+        return plans
 
-    def _textbook(self) -> Choice:
+    def _textbook(self) -> Plan:
         """`LogisticRegression()` on the one-hot leaves and the named IDs, with nothing tuned or validated."""
-        recipe = self.recipe
-        assert isinstance(recipe.trees, UserTrees)
-        head = Head(recipe.ids, leaves=True, penalty=recipe.penalty or 1.0)
-        plan = Plan((recipe.trees,), (0.0,), self.problem.target.prior(), head=head, held_out=recipe.held_out)
-        return Choice(plan, math.nan)
+        settings = self.settings
+        assert isinstance(settings.trees, UserTrees)
+        head = HeadParams(settings.ids, use_leaves=True, penalty=settings.penalty or 1.0)
+        return Plan((settings.trees,), (0.0,), self.problem.target.prior(), head=head, held_out=self.held_out)
 
-    def _with_trees(self, trials: Sequence[_Trial]) -> dict[str, Choice]:
-        recipe, parts = self.recipe, [trial.margins for trial in trials]
-        mix = blend(parts, len(trials), self.valid)
-        trees = Choice(_plan(trials, mix), self.valid.loss(mix.margins(parts)))
-        alone = self._own_scores(trials[0]) or trees
-        if recipe.head == "none":
-            return {MODEL: alone}
-        if recipe.head == "textbook":
-            return {MODEL: self._textbook(), TREES: alone}
-        if recipe.head != "auto":
-            return {MODEL: self._with_head(trees, trials, mix, mix.margins(parts), []), TREES: alone}
+    def _with_trees(self, forests: Sequence[_ValidatedTrees]) -> dict[str, Plan]:
+        head, parts = self.settings.head, [forest.margins for forest in forests]
+        blend = fit_blend(parts, len(forests), self.valid)
+        margins = blend.margins(parts)
+        best = self._blended(forests, blend, margins)
+        trees_alone = self._library_scores(forests[0]) or best
+        if head == "none":
+            return {MODEL: trees_alone}
+        if head == "textbook":
+            return {MODEL: self._textbook(), TREES: trees_alone}
+        if head != "auto":
+            return {MODEL: self._with_head(best, forests, blend, margins, []), TREES: trees_alone}
 
         linear, linear_margins, linear_offsets = self._linear()
-        both = blend([*parts, linear_margins], len(trials), self.valid)
-        margins = both.margins([*parts, linear_margins])
-        plan = replace(_plan(trials, both), linear_scale=both.weights[-1], linear_penalty=linear.plan.linear_penalty)
-        best = _better(trees, Choice(plan, self.valid.loss(margins)))
-        if best is trees:
-            both, margins, linear_offsets = mix, mix.margins(parts), []
-        if len(self.problem) >= TINY_ROWS and (recipe.trees != "default" or self._text()):
-            best = _better(best, self._with_head(best, trials, both, margins, linear_offsets))
-        return {MODEL: alone if alone.loss < best.loss else best, TREES: alone, LINEAR: linear}
+        full_blend = fit_blend([*parts, linear_margins], len(forests), self.valid)
+        full_margins = full_blend.margins([*parts, linear_margins])
+        with_linear = self._blended(forests, full_blend, full_margins)
+        if _improves(with_linear, best):
+            best = replace(with_linear, linear_scale=full_blend.weights[-1], linear_penalty=linear.linear_penalty)
+            blend, margins = full_blend, full_margins
+        else:
+            linear_offsets = []
+        head_has_features = self.settings.trees != "default" or self.problem.text_features
+        if len(self.problem) >= MIN_SEARCH_ROWS and head_has_features:
+            with_head = self._with_head(best, forests, blend, margins, linear_offsets)
+            if _improves(with_head, best):
+                best = with_head
+        return {MODEL: trees_alone if trees_alone.loss < best.loss else best, TREES: trees_alone, LINEAR: linear}
 
-    def _text(self) -> tuple[int, ...]:
-        return tuple(column for column in self.problem.features if self.problem.columns[column].is_text)
+    def _blended(self, forests: Sequence[_ValidatedTrees], blend: Blend, margins: Floats) -> Plan:
+        used = [index for index in range(len(forests)) if blend.weights[index]]
+        trees = tuple(forests[index].params for index in used)
+        return Plan(trees, tuple(blend.weights[used].tolist()), blend.bias, loss=self.valid.loss(margins))
 
-    def _default_trials(self) -> list[_Trial]:
-        firsts, rests = zip(*(stages(train, self.recipe.held_out) for train in self.train), strict=True)
-        has_ids = any(is_id(self.problem, column) for column in self.problem.features)
+    def _validate_boosters(self) -> list[_ValidatedTrees]:
+        stages = [train.stages(self.held_out) for train in self.train_folds]
 
         @cache
-        def encoded(ids: bool) -> tuple[list[tuple[Problem, Features, Array]], list[Array]]:
-            folds, on_rests = [], []
-            for first, rest, check in zip(firsts, rests, self.checks, strict=True):
-                features = learn_features(first, ids=ids)
-                folds.append((first, features, features_of(features.encodings, check)))
-                on_rests.append(features.values if rest is first else features_of(features.encodings, rest))
-            return folds, on_rests
+        def encoded(use_ids: bool) -> tuple[list[tuple[Problem, TreeFeatures, Array]], list[Array]]:
+            folds, head_features = [], []
+            for (tree_rows, head_rows), valid in zip(stages, self.valid_folds, strict=True):
+                features = learn_features(tree_rows, use_ids=use_ids)
+                folds.append((tree_rows, features, encode_rows(features.encodings, valid)))
+                same_rows = head_rows is tree_rows
+                head_features.append(features.values if same_rows else encode_rows(features.encodings, head_rows))
+            return folds, head_features
 
-        def attempt(shape: boosting.Shape) -> tuple[boosting.Shape, _Trial]:
-            self.progress(f"Trying trees ({shape.name})")
-            folds, on_rests = encoded(shape.ids and has_ids)
-            stopped, members, margins = boosting.stop_early(shape, folds, self.valid)
-            grown = [Grown([m], rest, [seen]) for m, rest, seen in zip(members, rests, on_rests, strict=True)]
-            return stopped, _Trial(stopped, grown, margins)
+        def validate(params: boosting.BoosterParams) -> _ValidatedTrees:
+            self.progress(f"Trying trees ({params.name})")
+            folds, head_features = encoded(params.use_ids and has_ids(self.problem))
+            stopped, members, margins = boosting.cross_validate(params, folds, self.valid)
+            head_rows = [rows for _, rows in stages]
+            return _ValidatedTrees(stopped, list(map(FittedTrees, members, head_rows, head_features)), margins)
 
-        tried = [attempt(shape) for shape in boosting.shapes(self.problem)]
-        best, _ = min(tried, key=lambda pair: self.valid.loss(pair[1].margins))
-        if another := boosting.bolder(best, self.problem):
-            tried.append(attempt(another))
-        return [trial for _, trial in tried]
+        forests = [validate(params) for params in boosting.search_space(self.problem)]
+        best = min(forests, key=lambda forest: self.valid.loss(forest.margins)).params
+        assert isinstance(best, boosting.BoosterParams)
+        if params := boosting.higher_capacity(best, self.problem):
+            forests.append(validate(params))
+        return forests
 
-    def _user_trials(self) -> list[_Trial]:
-        trees = self.recipe.trees
-        assert isinstance(trees, UserTrees)
-        folds = [grow([trees], train, self.recipe.held_out, self.progress) for train in self.train]
-        members = [fold.members[0] for fold in folds]
-        margins = [m.margins(features_of(m.encodings, c)) for m, c in zip(members, self.checks, strict=True)]
-        return [_Trial(trees, folds, np.vstack(margins))]
+    def _validate_user(self, trees: UserTrees) -> _ValidatedTrees:
+        folds = [fit_trees(trees, train, self.held_out, self.progress) for train in self.train_folds]
+        margins = [
+            fold.member.margins(encode_rows(fold.member.encodings, valid))
+            for fold, valid in zip(folds, self.valid_folds, strict=True)
+        ]
+        return _ValidatedTrees(trees, folds, np.vstack(margins))
 
-    def _own_scores(self, trial: _Trial) -> Choice | None:
-        """The user's trees as their library scores them."""
-        members = [fold.members[0] for fold in trial.folds]
-        if not (self.recipe.own_scores and isinstance(trial.grower, UserTrees) and trial.grower.predicts(members[0])):
+    def _library_scores(self, forest: _ValidatedTrees) -> Plan | None:
+        """The user's trees as their library scores them. That has no intercept to correct for `negative_rate`."""
+        params, valid = forest.params, self.valid
+        if self.settings.negative_rate != 1 or not isinstance(params, UserTrees):
             return None
-        scores = np.vstack(
-            [m.own_scores(features_of(m.encodings, c)) for m, c in zip(members, self.checks, strict=True)]
-        )
-        valid = self.valid
+        if not params.predicts(forest.folds[0].member):
+            return None
+        by_fold = [
+            fold.member.own_scores(encode_rows(fold.member.encodings, rows))
+            for fold, rows in zip(forest.folds, self.valid_folds, strict=True)
+        ]
+        scores = np.vstack(by_fold)
         if valid.task == "regression":
-            loss = valid.loss((scores - valid.centre) / valid.spread)
+            loss = valid.loss((scores - valid.mean) / valid.std)
         else:
             loss = log_loss(valid.y, scores, valid.weights)
-        return Choice(Plan((trial.grower,), (1.0,), np.zeros(valid.n_margins), own_scores=True), loss)
+        return Plan((params,), (1.0,), np.zeros(valid.n_margins), library_scores=True, loss=loss)
 
-    def _linear(self) -> tuple[Choice, Floats, list[Floats]]:
+    def _linear(self) -> tuple[Plan, Floats, list[Floats]]:
         """The linear model alone, its validation margins, and its margins on each fold's rows for the head."""
         self.progress("Trying a linear model")
-        fits, rests = [], []
-        for train, check in zip(self.train, self.checks, strict=True):
-            first, rest = stages(train, self.recipe.held_out)
-            layout, prior = linear_layout(first), first.target.prior()
-            fits.append(_Fit(layout.design(first), first.target, prior, layout.design(check), prior))
-            rests.append(fits[-1].design if rest is first else layout.design(rest))
-        fixed = self.recipe.penalty if self.recipe.trees == "none" else None
-        penalty, solutions, margins = self._tune(fits, strongest=256 * self.valid.curvature(), fixed=fixed)
-        plan = Plan((), (), np.zeros(self.valid.n_margins), linear_scale=1.0, linear_penalty=penalty)
-        offsets = [fit.offset + found.margins(rest) for fit, found, rest in zip(fits, solutions, rests, strict=True)]
-        return Choice(plan, self.valid.loss(margins)), margins, offsets
+        folds, head_designs = [], []
+        for train, valid in zip(self.train_folds, self.valid_folds, strict=True):
+            rows, head_rows = train.stages(self.held_out)
+            columns, prior = DesignColumns.of_all_features(rows), rows.target.prior()
+            design = columns.design(rows)
+            folds.append(_LinearFold(design, rows.target, prior, columns.design(valid), prior))
+            head_designs.append(design if head_rows is rows else columns.design(head_rows))
+        fixed = self.settings.penalty if self.settings.trees == "none" else None
+        penalty, solutions, margins = self._tune(folds, strongest=256 * self.valid.typical_hessian(), fixed=fixed)
+        bias, loss = np.zeros(self.valid.n_margins), self.valid.loss(margins)
+        offsets = [
+            fold.offset + solution.margins(design)
+            for fold, solution, design in zip(folds, solutions, head_designs, strict=True)
+        ]
+        return Plan((), (), bias, linear_scale=1.0, linear_penalty=penalty, loss=loss), margins, offsets
 
     def _with_head(
-        self, below: Choice, trials: Sequence[_Trial], mix: Blend, margins: Floats, linear: Sequence[Floats]
-    ) -> Choice:
-        recipe, fits = self.recipe, []
-        head = Head(self._text(), leaves=recipe.head != "auto" or recipe.trees != "default", l1=recipe.head == "l1")
-        used = [(trial, weight) for trial, weight in zip(trials, mix.weights, strict=False) if weight]
+        self,
+        plan: Plan,
+        forests: Sequence[_ValidatedTrees],
+        blend: Blend,
+        valid_margins: Floats,
+        linear_offsets: Sequence[Floats],
+    ) -> Plan:
+        """`plan` with a tuned head. `linear_offsets` is empty if the blend has no linear model."""
+        settings = self.settings
+        use_leaves = settings.head != "auto" or settings.trees != "default"
+        head = HeadParams(self.problem.text_features, use_leaves, l1=settings.head == "l1")
+        used = [index for index in range(len(forests)) if blend.weights[index]]
         self.progress("Tuning the head")
-        for k, check in enumerate(self.checks):
-            members, rest = [trial.folds[k].members[0] for trial, _ in used], used[0][0].folds[k].rest
-            rows = head.sample(rest, members)
-            features = [trial.folds[k].features[0][rows] for trial, _ in used]
-            offset = mix.bias + (mix.weights[-1] * linear[k][rows] if linear else 0.0)
-            for member, values, (_, weight) in zip(members, features, used, strict=True):
+        folds = []
+        for k, valid in enumerate(self.valid_folds):
+            trees = [forests[index].folds[k] for index in used]
+            members = [fitted.member for fitted in trees]
+            rows = head.sample(trees[0].head_rows, members)
+            train = trees[0].head_rows[rows]
+            features = [fitted.features[rows] for fitted in trees]
+            offset = blend.bias + (blend.weights[-1] * linear_offsets[k][rows] if linear_offsets else 0.0)
+            for member, values, weight in zip(members, features, blend.weights[used], strict=True):
                 offset = offset + weight * member.margins(values)
-            on_check = head.design(check, members, [features_of(member.encodings, check) for member in members])
-            below_check = margins[self.starts[k] : self.starts[k + 1]]
-            fits.append(
-                _Fit(head.design(rest[rows], members, features), rest.target[rows], offset, on_check, below_check)
-            )
-        strongest = 64 * math.sqrt(self.valid.curvature()) if head.l1 else 4096 * self.valid.curvature()
-        strongest *= 16 if head.leaves and not head.l1 else 1
-        penalty, _, margins = self._tune(fits, strongest=strongest, fixed=recipe.penalty, l1=head.l1)
-        plan = replace(below.plan, head=replace(head, penalty=penalty))
-        return Choice(plan, self.valid.loss(margins))
+            valid_design = head.design(valid, members, [encode_rows(member.encodings, valid) for member in members])
+            valid_offset = valid_margins[self.fold_start[k] : self.fold_start[k + 1]]
+            design = head.design(train, members, features)
+            folds.append(_LinearFold(design, train.target, offset, valid_design, valid_offset))
+        hessian = self.valid.typical_hessian()
+        strongest = 64 * math.sqrt(hessian) if head.l1 else 4096 * hessian * (16 if use_leaves else 1)
+        penalty, _, margins = self._tune(folds, strongest=strongest, fixed=settings.penalty, l1=head.l1)
+        return replace(plan, head=replace(head, penalty=penalty), loss=self.valid.loss(margins))
 
     def _tune(
-        self, fits: Sequence[_Fit], *, strongest: float, fixed: float | None, l1: bool = False
-    ) -> tuple[float, list[Solution], Floats]:
+        self, folds: Sequence[_LinearFold], *, strongest: float, fixed: float | None, l1: bool = False
+    ) -> tuple[float, list[Coefficients], Floats]:
         """Weaken the penalty while validation improves. Returns it, each fold's solution, and their margins."""
 
-        def attempt(penalty: float, starts: Sequence[Solution | None]) -> tuple[list[Solution], Floats]:
-            pairs = list(zip(fits, starts, strict=False))
-            found = [solve(fit.design, fit.target, fit.offset, penalty, l1=l1, start=start) for fit, start in pairs]
-            return found, np.vstack([f.check_offset + s.margins(f.check) for f, s in zip(fits, found, strict=False)])
+        def solve_folds(penalty: float, n_folds: int, starts: list[Coefficients]) -> tuple[list[Coefficients], Floats]:
+            solutions, margins = [], []
+            for k, fold in enumerate(folds[:n_folds]):
+                start = starts[k] if k < len(starts) else None
+                solutions.append(solve(fold.design, fold.target, fold.offset, penalty, l1=l1, start=start))
+                margins.append(fold.valid_margins(solutions[-1]))
+            return solutions, np.vstack(margins)
 
-        if fixed is not None or len(self.problem) < TINY_ROWS:
-            return fixed or 1.0, *attempt(fixed or 1.0, [None] * len(fits))
-        n_cells = (fits[0].design.dense.size + fits[0].design.ones.nnz) * self.valid.n_margins
-        n_folds = 1 if n_cells > _ONE_FOLD_CELLS else len(fits)
-        reference = self.valid[np.arange(self.starts[n_folds])]
-        best_loss, best_penalty, solutions = math.inf, strongest, list[Solution]()
+        if fixed is not None or len(self.problem) < MIN_SEARCH_ROWS:
+            return fixed or 1.0, *solve_folds(fixed or 1.0, len(folds), [])
+        n_entries = (folds[0].design.dense.size + folds[0].design.one_hot.nnz) * self.valid.n_margins
+        n_folds = 1 if n_entries > _ONE_FOLD_ENTRIES else len(folds)
+        target = self.valid[np.arange(self.fold_start[n_folds])]
+        best_loss, best_penalty = math.inf, strongest
+        best_solutions: list[Coefficients] = []
         for penalty in strongest / 3.0 ** np.arange(11):
-            found, margins = attempt(penalty, solutions or [None] * n_folds)
-            if (loss := reference.loss(margins)) > best_loss * (1 - 2e-5):
+            solutions, margins = solve_folds(penalty, n_folds, best_solutions)
+            loss = target.loss(margins)
+            if loss > best_loss * (1 - 2e-5):
                 break
-            best_loss, best_penalty, solutions, best_margins = loss, float(penalty), found, margins
-        if n_folds == len(fits):
-            return best_penalty, solutions, best_margins
-        return best_penalty, *attempt(best_penalty, [*solutions, *[None] * (len(fits) - 1)])
+            best_loss, best_penalty = loss, float(penalty)
+            best_solutions, best_margins = solutions, margins
+        if n_folds == len(folds):
+            return best_penalty, best_solutions, best_margins
+        return best_penalty, *solve_folds(best_penalty, len(folds), best_solutions)
 
 
-def _plan(trials: Sequence[_Trial], mix: Blend) -> Plan:
-    used = [index for index in range(len(trials)) if mix.weights[index]]
-    return Plan(tuple(trials[index].grower for index in used), tuple(mix.weights[used].tolist()), mix.bias)
-
-
-def _better(simple: Choice, richer: Choice) -> Choice:
-    return richer if richer.loss < simple.loss * (1 - _WORTHWHILE) else simple
+def _improves(richer: Plan, simpler: Plan) -> bool:
+    return richer.loss < simpler.loss * (1 - _MIN_GAIN)

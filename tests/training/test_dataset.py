@@ -4,8 +4,8 @@ import pytest
 from sklearn.datasets import load_iris
 
 from treelr_export.errors import TreeLRError
-from treelr_export.training.click_log import click_log
 from treelr_export.training.dataset import TableOptions, prepare, read_prepared
+from treelr_export.training.demo import click_log
 from treelr_export.training.target import class_indices
 
 LOG = click_log(600)
@@ -26,12 +26,12 @@ def test_says_how_it_read_each_column():
     )
     prepared = prepare(table, TableOptions("Click", ids=("position",), drop=("price,city",)))
     read = {reading.column: (reading.role, reading.detail) for reading in prepared.readings}
-    assert read["position"] == ("ID", "6 labels")
+    assert read["position"] == ("ID", "6 categories")
     assert read["hour"] == ("number", "0 to 23")
     assert read["mobile"] == ("number", "0 to 1")
     assert read["price"] == read["city"] == ("left out", "by --drop")
     assert read["row"] == ("left out", "numbers the rows")
-    assert read["request"] == ("left out", "a different label in every row")
+    assert read["request"] == ("left out", "a different category in every row")
     assert read["fixed"] == ("left out", "the same in every row")
     assert read["day"][1].startswith("dates; name it in --time")
     assert list(prepared.X) == ["hour", "position", "user_ctr", "times_seen", "device", "ad", "site", "mobile"]
@@ -81,8 +81,8 @@ def test_what_cannot_be_trained_on_is_named(table, options, message):
 
 
 def test_spellings_of_a_class_are_one_class_and_rows_without_one_are_skipped():
-    cells = [["no", "no", "No", "no."][n % 4] if not clicked else "yes" for n, clicked in enumerate(CLICK)]
-    prepared = prepare(with_columns(click=[None, *cells[1:]]), TableOptions("click"))
+    labels = [["no", "no", "No", "no."][n % 4] if not clicked else "yes" for n, clicked in enumerate(CLICK)]
+    prepared = prepare(with_columns(click=[None, *labels[1:]]), TableOptions("click"))
     assert prepared.classes.tolist() == ["no", "yes"]
     np.testing.assert_array_equal(prepared.y, CLICK[1:])
     assert prepared.readings[-1].detail.endswith("rows without one are skipped: 1")
