@@ -99,10 +99,6 @@ class Prepared:
     time: str | None
     readings: tuple[ColumnSummary, ...]
 
-    @property
-    def positive(self) -> object:
-        return self.classes.tolist()[1] if self.classes is not None and self.task == "binary" else None
-
     def split(self, seed: int = 0) -> tuple[Ints, Ints]:
         """Positions of the training rows and the test rows: the latest, or else a stratified sample."""
         fraction = min(TEST_FRACTION, MAX_TEST_ROWS / len(self.y))
