@@ -19,11 +19,11 @@ import pyarrow as pa
 from river import linear_model, optim
 from scipy import sparse
 from sklearn.linear_model import SGDClassifier
+from treelr_export.readers.request import Given
 from xgboost import XGBClassifier
 
 from benchmarks.datasets import flights_table
 from treelr_export.model.arrays import Ints
-from treelr_export.readers.request import Given
 from treelr_export.training.estimators import TreeLRClassifier
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import LEARNERS

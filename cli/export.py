@@ -61,24 +61,13 @@ def export(
     check_output(output, [*models, data, expect])
 
     with progress("Loading") as update:
-        from treelr_export.export.pipeline import export_model
+        from treelr_export.export.pipeline import GraphOptions, export_model, wanted_outputs
+        from treelr_export.readers.options import read_options
 
+        graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
+        options = read_options(data, expect=expect, layout=layout, missing=missing, trust=trust, header=header)
         try:
-            result = export_model(
-                models,
-                data,
-                expect=expect,
-                dtype=dtype,
-                layout=layout,
-                missing=missing,
-                leaves=leaves,
-                margin=margin,
-                plain=plain,
-                trust=trust,
-                golden=golden,
-                header=header,
-                progress=update,
-            )
+            result = export_model(models, options, graph, update)
         except ParityError as error:
             raise ParityError(f"{error}\nNo file was written.") from None
         update("Timing")

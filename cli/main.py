@@ -1,4 +1,4 @@
-"""The `treelr-export` command: one function a command, and one place where errors become exit codes."""
+"""The `treelr-export` command: one function a command, and one index where errors become exit codes."""
 
 import os
 import sys
@@ -24,12 +24,12 @@ def build_app() -> App:
         version=lambda: version("treelr-export"),
         default_parameter=Parameter(negative_iterable=(), negative_none=()),
     )
-    for place, name in enumerate(("export", *COMMANDS)):
+    for index, name in enumerate(("export", *COMMANDS)):
         command = getattr(import_module(f".{name}", __package__), name)
         if name == "export":
             app.default(command)
         else:
-            app.command(command, name=name, sort_key=place)
+            app.command(command, name=name, sort_key=index)
     return app
 
 
@@ -61,7 +61,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a label the terminal cannot show
+    sys.stdout.reconfigure(errors="backslashreindex")  # type: ignore[union-attr]  # text that the terminal cannot show
     status = run(sys.argv[1:])
     if status == PIPE_CLOSED:  # Python flushes once more on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

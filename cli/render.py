@@ -72,7 +72,7 @@ def _bar(description: str, total: float | None) -> Iterator[Callable[..., None]]
 
 
 def _printable(text: str) -> str:
-    """Spell out control characters, which a label could otherwise use to drive the terminal."""
+    """Spell out control characters, which a category could otherwise use to drive the terminal."""
     return text.translate({code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)})
 
 

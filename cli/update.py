@@ -73,6 +73,7 @@ def update(
 
     with progress("Loading", total=1) as report:
         from treelr_export.readers.request import Given
+
         from treelr_export.training.online import update as updating
 
         try:

@@ -27,7 +27,7 @@ def verify(
         The exported file.
     """
     with progress("Loading") as update:
-        from treelr_export.export.pipeline import verify
+        from treelr_export.export.api import verify
 
         parity = verify(
             models,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from treelr_export.errors import ParityError, TreeLRError
 
 if TYPE_CHECKING:
-    from treelr_export.export.pipeline import to_onnx, verify
+    from treelr_export.export.api import to_onnx, verify
     from treelr_export.kernel.library import kernel_library
     from treelr_export.predictor import Predictor
     from treelr_export.predictor.benchmark import benchmark
@@ -31,8 +31,8 @@ _HOMES = {
     "TreeLRRegressor": "training.estimators",
     "benchmark": "predictor.benchmark",
     "kernel_library": "kernel.library",
-    "to_onnx": "export.pipeline",
-    "verify": "export.pipeline",
+    "to_onnx": "export.api",
+    "verify": "export.api",
 }
 
 

@@ -8,8 +8,9 @@ from lightgbm import LGBMClassifier
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from xgboost import XGBClassifier
 
-from treelr_export.export.pipeline import export_model
+from treelr_export.export.pipeline import GraphOptions, export_model, wanted_outputs
 from treelr_export.predictor import Predictor
+from treelr_export.readers.options import read_options
 
 
 @cache
@@ -67,7 +68,8 @@ def leaves(trees, X):
 
 def check(model, X, scores, *, sample=False, **options):
     """Export with parity on edge rows, then compare the file with `scores`, which the test computed for `X` itself."""
-    export = export_model(model, X if sample or "expect" in options else None, golden=False, **options)
+    graph = GraphOptions(options.pop("dtype", None), wanted_outputs(leaves=options.pop("leaves", False)), golden=False)
+    export = export_model(model, read_options(X if sample or "expect" in options else None, **options), graph)
     predictor = Predictor(export.proto)
     got = predictor.predict(X) if predictor.signature.classes is None else predictor.predict_proba(X)
     scale = np.abs(scores).max() if predictor.signature.classes is None else 1

@@ -1,1 +1,10 @@
-"""Fitted models of other libraries, read into the one model of `treelr_export.model`."""
+"""Saved models to a `Source`: a `Scorer`, and the reference model that parity checks it against.
+
+read.py      `read_model`, the way in
+options.py   what the user passes beside the model: sample rows, expected scores and statements
+source.py    the result, `Source`, and its special case for one library's trees, `Ensemble`
+files/       model files to Python objects, without running code that is not trusted
+ensembles/   one reader for each library's trees
+pipeline/    steps and heads, traced symbolically and folded into the trees
+layout/      parts that were saved side by side, and the ways in which they could fit together
+"""

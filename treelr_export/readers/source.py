@@ -1,17 +1,25 @@
-"""What reading a model gives: our reading of it, and the user's own objects to judge that reading."""
+"""The converted model, with a reference predictor for the parity check."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from treelr_export.model.arrays import Array, Bools, Ints
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array, Bools, Dtype, Ints
 from treelr_export.model.columns import Rows
+from treelr_export.model.evaluate import apply_link
+from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import Scorer
+
+_MAX_RETRIES = 200
 
 
 @dataclass(frozen=True, eq=False)
 class ReferenceOutput:
-    """What the user's objects, run by their own library, say of some rows. Nothing in it comes from our reading."""
+    """What the user's objects, run by their library, give for some rows. Nothing in it comes from the conversion."""
 
     scores: Array  # (n_rows, n_classes) probabilities or (n_rows, n_targets), in the float type the library returned
     leaves: Ints | None  # (n_rows, n_trees) leaf ids, in the forest's order; None where the library cannot tell
@@ -24,25 +32,104 @@ class Source:
     scorer: Scorer  # folded and not yet pruned
     reference: Callable[[Rows], ReferenceOutput]
     description: tuple[str, ...]  # a line for each part, such as "XGBClassifier: 100 trees, depth 6"
-    checked_against: str  # what parity is checked against, in words
+    checked_against: str  # the reference, in words
     libraries: Mapping[str, str] = field(default_factory=dict)  # distribution name to version
     missing: str = "NaN"  # what counts as missing, in words
     named: bool = True  # False where the model recorded no column names, and they are x0, x1, ...
-    absent: Literal["zero", "missing", "unclear"] = "zero"  # what it takes a cell for that a sparse matrix leaves out
+    absent: Literal["zero", "missing", "unclear"] = "zero"  # the meaning of an entry that a sparse matrix leaves out
 
 
-@dataclass(frozen=True, eq=False)
-class Ensemble:
-    """Fitted trees of one library. The callables take the library's own input: an array, sparse matrix or frame."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ensemble(Source):
+    """Fitted trees of one library, with their leaf values and link, and the calls that a Pipeline or head needs.
 
-    scorer: Scorer  # with the ensemble's own leaf values and link
+    `apply` and `predict` take the library's input: an array, a sparse matrix or a frame.
+    """
+
+    reference: Callable[[Rows], ReferenceOutput] = field(init=False)
+    checked_against: str = "the model itself"
     native: Callable[[Rows], Any]  # rows as the library's input, with the names and categories that it was fitted on
     apply: Callable[[Any], Ints]  # the library's leaf ids, (n_rows, n_trees), in the order of its flattened `apply`
-    predict: Callable[[Any], Array]  # the library's own scores, shaped as `ReferenceOutput.scores`
+    predict: Callable[[Any], Array]  # the library's scores, shaped as `ReferenceOutput.scores`
     can_apply: Callable[[Rows], Bools]  # False for rows on which `apply` would raise
     can_predict: Callable[[Rows], Bools]
-    description: str
-    libraries: Mapping[str, str]
-    missing: str = "NaN"
-    named: bool = True
-    needs_head: str | None = None  # why its own scores cannot be exported, as with linear leaves; its routing can
+    needs_head: str | None = None  # why its scores cannot be exported, as with linear leaves; its routing can
+    output_dtype: Dtype = "float64"  # of its probabilities
+    sparse_forest: Forest | None = None  # where it routes tiny values otherwise once a step has stored them as sparse
+    missing_is_unrecorded: bool = False  # it looks fitted with a missing value other than NaN, and does not say which
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reference", self._reference)
+
+    def require_scores(self) -> None:
+        """Refuse trees that can only be exported with a head."""
+        if self.needs_head:
+            raise TreeLRError(
+                f"The {self.description[0].partition(':')[0]} cannot be exported alone: {self.needs_head}. "
+                "Its leaves can: save it with a linear head fitted on them."
+            )
+
+    def _reference(self, rows: Rows) -> ReferenceOutput:
+        def run(method: Callable[[Any], Array], wanted: Bools) -> tuple[Array, Bools]:
+            return run_on_rows(lambda indices: method(self.native(rows[indices])), rows.numbers, wanted)
+
+        scores, scored = run(self.predict, self.can_predict(rows))
+        leaves, routed = run(self.apply, self.can_apply(rows))
+        if not routed.any():
+            leaves = np.zeros((len(rows), self.scorer.forest.n_trees), np.int64)
+        return ReferenceOutput(with_every_class(scores, self.scorer), leaves, scored, routed)
+
+
+def run_on_rows(function: Callable[[Ints], Any], numbers: Array, wanted: Bools) -> tuple[Array, Bools]:
+    """A row of results for each row, and which rows have one. `function` takes the indices of some rows.
+
+    The user's model may raise on rows that no rule here foresaw. So a failing call is split, a limited number of
+    times: into the rows with and without NaN or infinities in `numbers`, and then in halves.
+    """
+    finite = np.asarray(np.isfinite(numbers).all(axis=1))
+    pending = [np.flatnonzero(wanted)] if wanted.any() else []
+    results, failure = [], None
+    for _ in range(_MAX_RETRIES):
+        if not pending:
+            break
+        indices = pending.pop(0)
+        try:
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                results.append((indices, np.asarray(function(indices)).reshape(len(indices), -1)))
+        except (MemoryError, TreeLRError):
+            raise
+        except Exception as error:
+            failure = error  # raised below only if no row at all can be run
+            is_finite = finite[indices]
+            if is_finite.any() and not is_finite.all():
+                pending += [indices[is_finite], indices[~is_finite]]
+            elif len(indices) > 1:
+                pending += np.array_split(indices, 2)
+    if failure is not None and not results and (finite & wanted).any():
+        cause = str(failure).strip().partition("\n")[0][:300]
+        raise TreeLRError(
+            f"The Python model cannot be run to check the graph ({type(failure).__name__}: {cause}). Check that it "
+            "predicts in this environment, on a table of its input columns."
+        ) from failure
+    first = results[0][1] if results else np.zeros((0, 0), np.float32)
+    values = np.zeros((len(wanted), first.shape[1]), first.dtype)
+    done = np.zeros(len(wanted), np.bool_)
+    for indices, result in results:
+        values[indices] = result
+        done[indices] = True
+    return values, done
+
+
+def with_every_class(scores: Array, scorer: Scorer) -> Array:
+    """A column for each class or target. The user's code may give only the positive class."""
+    n_columns = apply_link(scorer.link, np.ones((1, scorer.n_margins))).shape[1]
+    if not scores.shape[1]:
+        return np.zeros((len(scores), n_columns), scores.dtype)
+    only_positive = scores.shape[1] == 1 and n_columns == 2
+    if scores.dtype.kind not in "fiub" or (scores.shape[1] != n_columns and not only_positive):
+        raise TreeLRError(
+            f"The Python model gives {scores.shape[1]} column(s) of {scores.dtype}, but its parts give {n_columns} of "
+            "numbers. Pass --data and --expect with the scores that the graph should give."
+        )
+    scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)
+    return np.hstack([1 - scores, scores]) if only_positive else scores

@@ -9,7 +9,7 @@ import xgboost
 from tests.readers.ensembles.checking import as_rows, assert_exact, assert_same_as_user, assert_scores
 from tests.strategies import estimator, fitted, frame, numbers, target
 from treelr_export.errors import TreeLRError
-from treelr_export.readers.ensembles import missing_is_unrecorded, read_ensemble
+from treelr_export.readers.ensembles import read_ensemble
 
 X = numbers(nan=0.1, zeros=0.2)
 METHODS = ("hist", "approx", "exact")
@@ -92,7 +92,7 @@ def test_zeros_are_missing_in_sparse_rows():
         assert scipy.sparse.issparse(ensemble.native(sample)) == ("sparse" in options)
         assert ensemble.missing.startswith("NaN and 0")
     assert np.isnan(model.missing)
-    assert read_ensemble(model, sparse=True, missing=np.nan).missing == "NaN"
+    assert read_ensemble(model, missing=np.nan).missing == "NaN"
 
 
 def test_sparse_rows_with_another_missing_value_are_refused():
@@ -197,8 +197,8 @@ def mostly_absent(kind):
 def test_sparse_training_shows_and_dense_training_does_not(kind, method):
     rows, y = mostly_absent(kind)
     model = estimator("XGB", n_trees=12, tree_method=method, enable_categorical=False)
-    assert missing_is_unrecorded(model.fit(scipy.sparse.csr_matrix(rows), y))
-    assert not missing_is_unrecorded(model.fit(rows, y).get_booster())
+    assert shows_signs(model.fit(scipy.sparse.csr_matrix(rows), y))
+    assert not shows_signs(model.fit(rows, y).get_booster())
 
 
 def test_a_pickled_wrapper_records_what_its_json_loses(tmp_path):
@@ -212,6 +212,10 @@ def test_a_pickled_wrapper_records_what_its_json_loses(tmp_path):
         model.save_model(tmp_path / "model.json")
         loaded = xgboost.XGBClassifier()
         loaded.load_model(tmp_path / "model.json")
-        assert not missing_is_unrecorded(model)
-        assert missing_is_unrecorded(loaded) and missing_is_unrecorded(model.get_booster())
-    assert not missing_is_unrecorded(fitted("LGBM"))
+        assert not shows_signs(model)
+        assert shows_signs(loaded) and shows_signs(model.get_booster())
+    assert not shows_signs(fitted("LGBM"))
+
+
+def shows_signs(model):
+    return read_ensemble(model).missing_is_unrecorded

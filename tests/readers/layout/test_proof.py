@@ -16,6 +16,7 @@ from tests.readers.checking import boosted, check, clicks, forest, leaves, lgbm,
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.export.pipeline import to_onnx
 from treelr_export.readers.files.models import load_models
+from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.read import read_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -56,9 +57,9 @@ def test_a_wrong_stated_layout_fails_on_the_expected_scores():
     with pytest.raises(ParityError, match=r"does not give the scores in --expect.*The worst is row \d+ \(x0="):
         to_onnx((trees, head), X, expect=scores, layout="tree*6+leaf")
     with pytest.raises(TreeLRError, match=r"tree\*3\+leaf does not give each leaf a column of its own"):
-        read_model((trees, head), layout="tree*3+leaf")
+        read_model((trees, head), ReadOptions(layout="tree*3+leaf"))
     with pytest.raises(TreeLRError, match="Cannot read the layout from 'twigs'"):
-        read_model((trees, head), layout="raw, twigs")
+        read_model((trees, head), ReadOptions(layout="raw, twigs"))
 
 
 def test_cumulative_node_counts_after_raw_columns():
@@ -210,7 +211,7 @@ def test_an_own_class_that_was_not_loaded_needs_scores(tmp_path):
     scores, inert = model.predict_proba(X), not_loaded(model, tmp_path)
     for layout in (None, "tree*6+leaf-1"):
         with pytest.raises(TreeLRError, match=r"GbdtLr is code of your own.*--expect.*--trust"):
-            read_model(inert, layout=layout)
+            read_model(inert, ReadOptions(layout=layout))
     export = check(inert, X, np.column_stack([1 - scores, scores]), expect=scores, trust=False)
     assert "400 scores from your code" in str(export)
     with pytest.raises(ParityError, match=r"layouts tried, 'tree\*6\+leaf-1' came nearest"):

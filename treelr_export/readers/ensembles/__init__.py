@@ -1,7 +1,11 @@
 """Fitted trees of each training library, read into one `Ensemble`. docs/routing.md has each library's rules.
 
-In every reading the margins are the library's raw scores (its `decision_function`, where it has one), and the link
+The margins of an `Ensemble` are the library's raw scores (its `decision_function`, where it has one), and the link
 does the rest.
+
+xgboost*.py, lightgbm*.py, catboost.py, sklearn_*.py  one reader a library, imported only when needed
+trained.py                                            our estimators, where they are a step of a larger model
+categories.py, thresholds.py, outputs.py, checks.py   what the readers share
 """
 
 import math
@@ -31,7 +35,7 @@ _READERS = {
 
 
 def is_ensemble(obj: object) -> bool:
-    """Whether this is one of the libraries' own tree classes, fitted or not."""
+    """Whether this is one of the libraries' tree classes, fitted or not."""
     return _reader(obj) is not None
 
 
@@ -39,28 +43,23 @@ def read_ensemble(obj: Any, *, missing: float | None = None, sparse: bool | None
     """Read and check fitted trees. Nothing is predicted until their arrays are known to be sound.
 
     Only XGBoost needs the options, because it saves neither: `missing` is the value that stood for a missing one
-    in training, and `sparse` says that the rows are sparse, so that zeros are missing. `missing` overrides `sparse`.
+    in training, and `sparse` says that the rows are sparse, so that zeros are missing.
     """
-    reader, name = _reader(obj), type(obj).__name__
+    reader, name = "trained" if is_ours(obj) else _reader(obj), type(obj).__name__
     if reader is None:
         raise TreeLRError(f"{name} is not a supported tree model. Use scikit-learn, XGBoost, LightGBM or CatBoost.")
-    if reader != "xgboost" and missing is not None and not math.isnan(missing):
+    if reader not in ("xgboost", "trained") and missing is not None and not math.isnan(missing):
         raise TreeLRError(f"--missing is for XGBoost, but {name} records what it takes for missing. Leave it out.")
     options = {"missing": missing, "sparse": bool(sparse)} if reader == "xgboost" else {}
     module = import_module(f"{__name__}.{reader}")
-    with _reading(name):
+    with reading(name):
         ensemble: Ensemble = module.read(obj, **options)
     return ensemble
 
 
-def missing_is_unrecorded(obj: Any) -> bool:
-    """Whether these trees look fitted on sparse rows or with `missing=`, while the object does not say which."""
-    if _reader(obj) != "xgboost":
-        return False
-    from treelr_export.readers.ensembles.xgboost_missing import shows_signs
-
-    with _reading(type(obj).__name__):
-        return shows_signs(obj)
+def is_ours(obj: object) -> bool:
+    """Whether this is a model that this package trained or updated."""
+    return not isinstance(obj, type) and callable(getattr(type(obj), "to_source", None))
 
 
 def _reader(obj: object) -> str | None:
@@ -68,7 +67,7 @@ def _reader(obj: object) -> str | None:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     """A loaded object can hold anything in any attribute, and each library has exception types of its own."""
     try:
         yield

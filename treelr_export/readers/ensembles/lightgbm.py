@@ -1,6 +1,7 @@
 """LightGBM's Booster and its scikit-learn wrappers, read from the text form: the JSON one misprints infinity."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import lightgbm
@@ -73,7 +74,14 @@ def read(model: Any) -> Ensemble:
         missing="NaN and 0" if any(feature.missing != NO_INTERVAL for feature in forest.features) else "NaN",
         named=inputs.named,
         needs_head=needs_head,
+        sparse_forest=_on_stored_values(forest),
     )
+
+
+def _on_stored_values(forest: Forest) -> Forest:
+    """LightGBM takes a tiny value for 0 only in dense rows."""
+    below_zero = forest.thresholds == np.nextafter(-ZERO, -np.inf)
+    return replace(forest, thresholds=np.where(below_zero, -ZERO, forest.thresholds))
 
 
 def _fields(block: str) -> dict[str, str]:
@@ -106,18 +114,18 @@ def _tree(block: Mapping[str, str], inputs: Inputs, output: int, weight: float) 
     on_set, default_right, missing_type = (kind & 1) != 0, (kind & 2) == 0, (kind >> 2) & 3
     zero_is_missing = (missing_type == _ZERO_IS_MISSING) & ~on_set
     missing_right = np.where(zero_is_missing | (missing_type == _NAN_IS_MISSING), default_right, threshold < 0)
-    titled = np.isin(column, list(inputs.categories)) if inputs.categories else np.zeros(n_splits, np.bool_)
+    is_categorical = np.isin(column, list(inputs.categories)) if inputs.categories else np.zeros(n_splits, np.bool_)
     bitsets = _bitsets(block) if on_set.any() else {}
     splits = {}
-    for node in np.flatnonzero(on_set | titled).tolist():
-        labels = inputs.categories.get(column[node])
+    for node in np.flatnonzero(on_set | is_categorical).tolist():
+        categories = inputs.categories.get(column[node])
         if on_set[node]:
             require(threshold[node] in bitsets, "a categorical split has no set")
-            splits[node] = _set_split(bitsets[threshold[node]], labels)
-        elif labels is not None:  # an ordered category, split on its code
-            goes_right = np.arange(len(labels)) > threshold[node]
+            splits[node] = _set_split(bitsets[threshold[node]], categories)
+        elif categories is not None:  # an ordered category, split on its code
+            goes_right = np.arange(len(categories)) > threshold[node]
             goes_right[:1] = default_right[node] if zero_is_missing[node] else goes_right[:1]
-            splits[node] = labels.split(goes_right, bool(missing_right[node]))
+            splits[node] = categories.split(goes_right, bool(missing_right[node]))
 
     def for_nodes(of_splits: Array, at_leaves: int) -> Array:
         return np.concatenate([of_splits, np.full(len(values), at_leaves, of_splits.dtype)])
@@ -125,7 +133,7 @@ def _tree(block: Mapping[str, str], inputs: Inputs, output: int, weight: float) 
     tree = Tree(
         left=for_nodes(np.where(left < 0, n_splits + ~left, left), -1),
         right=for_nodes(np.where(right < 0, n_splits + ~right, right), -1),
-        feature=for_nodes(column + n_columns * (zero_is_missing & ~titled), 0),
+        feature=for_nodes(column + n_columns * (zero_is_missing & ~is_categorical), 0),
         threshold=for_nodes(_clear_of_zero(threshold), 0),
         missing_right=for_nodes(missing_right, 0),
         leaf_id=np.arange(-n_splits, len(values)),
@@ -147,18 +155,18 @@ def _bitsets(block: Mapping[str, str]) -> dict[int, Array]:
     return dict(enumerate(np.split(words, bounds[1:-1])))
 
 
-def _set_split(words: Array, labels: Categories | None) -> SetSplit:
+def _set_split(words: Array, categories: Categories | None) -> SetSplit:
     """Members go left. Everything else goes right, missing values too."""
     members = np.flatnonzero(bitset_members(words))
-    if labels is not None:
-        goes_right: Bools = ~np.isin(np.arange(len(labels)), members)
-        return labels.split(goes_right, True)
+    if categories is not None:
+        goes_right: Bools = ~np.isin(np.arange(len(categories)), members)
+        return categories.split(goes_right, True)
     edges = run_edges(members)
     return SetSplit(np.where(edges == 0, -1.0, just_below(edges)), True, True)  # truncation makes -0.5 code 0
 
 
 def _outputs(model: Any, objective: str, n_margins: int) -> tuple[tuple[ClassLabel, ...] | None, Link, str | None]:
-    """The classes, the link, and why the model's own scores cannot be exported if they cannot."""
+    """The classes, the link, and why the model's scores cannot be exported if they cannot."""
     name, *words = objective.split()
     options = dict(word.partition(":")[::2] for word in words)
     if name not in _LINKS:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from treelr_export.readers.ensembles.thresholds import (
     with_sets,
 )
 from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
+from treelr_export.readers.ensembles.xgboost_missing import recorded_missing, shows_signs
 from treelr_export.readers.source import Ensemble
 
 _LINKS: dict[str, Link] = {
@@ -43,7 +45,9 @@ _CODE_LIMIT = 2**24  # XGBoost takes a larger code for an unknown one
 def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
     saved = dump(model)
     inputs, is_booster = saved.inputs, model is saved.booster
-    sparse = sparse and missing is None
+    if sparse and np.isnan(recorded_missing(model)) and (not missing or np.isnan(missing)):
+        missing = None  # nothing is missing but the entries that sparse rows leave out
+    is_stated, sparse = missing is not None, sparse and missing is None
     missing = _missing(model, sparse) if missing is None else float(missing)
     forest = _forest(saved, missing)
     classes, link, needs_head = _outputs(model, saved)
@@ -87,14 +91,17 @@ def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
         libraries={"xgboost": xgboost.__version__},
         missing="NaN" if np.isnan(missing) else "NaN and 0, as in sparse rows" if sparse else f"NaN and {missing:.9g}",
         named=inputs.named,
+        absent="missing",
         needs_head=needs_head,
+        output_dtype="float32",
+        sparse_forest=_on_stored_values(forest) if sparse and np.isnan(recorded_missing(model)) else None,
+        missing_is_unrecorded=not is_stated and not sparse and shows_signs(model, saved),
     )
 
 
-def recorded_missing(model: Any) -> float:
-    """Only a wrapper keeps `missing=`, and only in a pickle."""
-    value = getattr(model, "missing", None)
-    return np.nan if value is None else float(value)
+def _on_stored_values(forest: Forest) -> Forest:
+    """A value that a step stores in a sparse matrix is present, even if float32 rounds it to 0."""
+    return replace(forest, features=tuple(Feature(feature.column, (0.0, 0.0)) for feature in forest.features))
 
 
 def _missing(model: Any, sparse: bool) -> float:
@@ -152,21 +159,21 @@ def _set_splits(arrays: dict[str, Array], inputs: Inputs, missing: float) -> dic
     require(not np.isnan(arrays["split_conditions"][is_split & ~on_set]).any(), "a threshold is not a number")
     if not on_set.any() and not inputs.categories:
         return {}
-    titled = np.isin(arrays["split_indices"], list(inputs.categories))
-    require(not np.any(is_split & titled & ~on_set), "a categorical column has a numeric split")
+    is_categorical = np.isin(arrays["split_indices"], list(inputs.categories))
+    require(not np.any(is_split & is_categorical & ~on_set), "a categorical column has a numeric split")
     splits = {}
-    places = (arrays[f"categories_{name}"].tolist() for name in ("nodes", "segments", "sizes"))
-    for node, start, size in zip(*places, strict=True):
+    segments = (arrays[f"categories_{name}"].tolist() for name in ("nodes", "segments", "sizes"))
+    for node, start, size in zip(*segments, strict=True):
         require(0 <= start <= start + size <= len(arrays["categories"]), "a category set is cut short")
         if not (is_split[node] and on_set[node]):
             continue
         members, missing_right = arrays["categories"][start : start + size], not arrays["default_left"][node]
-        if (labels := inputs.categories.get(arrays["split_indices"][node])) is None:
+        if (categories := inputs.categories.get(arrays["split_indices"][node])) is None:
             thresholds = float32_below(run_edges(members[(members >= 0) & (members < _CODE_LIMIT)]))
             splits[node] = SetSplit(thresholds, False, missing_right)
-        else:  # `missing=` is compared with the code, not the label
-            codes = np.arange(len(labels))
-            splits[node] = labels.split(
+        else:  # `missing=` is compared with the code, not the category
+            codes = np.arange(len(categories))
+            splits[node] = categories.split(
                 np.where(codes == missing, missing_right, np.isin(codes, members)), missing_right
             )
     require(sorted(splits) == np.flatnonzero(is_split & on_set).tolist(), "a categorical split has no set")
@@ -185,7 +192,7 @@ def _bias(saved: Dump) -> Floats:
 
 
 def _outputs(model: Any, saved: Dump) -> tuple[tuple[ClassLabel, ...] | None, Link, str | None]:
-    """The classes, the link, and why the model's own scores cannot be exported if they cannot."""
+    """The classes, the link, and why the model's scores cannot be exported if they cannot."""
     link, objective = _LINKS.get(saved.objective), saved.objective
     if link is None:
         return None, IDENTITY, f"its objective {objective} is not supported"

@@ -2,7 +2,7 @@
 
 To tell present from absent, XGBoost puts a threshold beyond all of a column's values: at `max + abs(max) + gap` with
 missing values going right, or at `min - abs(min) - gap` with them going left. The trees are the same whether the
-absent cells were unstored, NaN or -999, so the signs say only that the question matters.
+absent entries were unstored, NaN or -999, so the signs say only that the question matters.
 """
 
 from collections.abc import Iterator
@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from treelr_export.model.arrays import Array, Bools
-from treelr_export.readers.ensembles.xgboost import recorded_missing
-from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
+from treelr_export.readers.ensembles.xgboost_dump import Dump
 
 _GAPS = np.float32(1e-5), np.float32(1e-6)  # of the hist and approx methods, and of exact
-_MOSTLY = 0.8
+_MOST_OF_COVER = 0.8
 _SMALL = np.arange(128, dtype=np.float32)  # the integers beside which float32 can show a gap
 
 
@@ -63,10 +62,15 @@ class _Splits:
         return {step, step + 1} <= set(self.inner.tolist()) and bool(np.all(self.inner % 1 == step % 1))
 
 
-def shows_signs(model: Any) -> bool:
+def recorded_missing(model: Any) -> float:
+    """Only a wrapper keeps `missing=`, and only in a pickle."""
+    value = getattr(model, "missing", None)
+    return np.nan if value is None else float(value)
+
+
+def shows_signs(model: Any, saved: Dump) -> bool:
     if not np.isnan(recorded_missing(model)):
         return False
-    saved = dump(model)
     # A wrapper keeps `missing=` unless it came from `load_model`, which fills in these two settings.
     keeps_missing = model is not saved.booster and (model.booster is None or model.base_score is None)
     if keeps_missing and saved.inputs.named:  # fitted on a data frame, which XGBoost never takes as sparse
@@ -89,16 +93,16 @@ def _zeros_were_values(columns: list[_Splits]) -> bool:
 
 
 def _mostly_absent(saved: Dump) -> bool:
-    """Whether missing values go both ways, and nearly always with nearly all of the rows, as if they were the rows."""
-    shares, sides = [], set()
+    """True if default directions vary and default branches hold most of the cover, which suggests sparse rows."""
+    covers, sides = [], set()
     for tree in saved.trees:
         splits = np.flatnonzero((tree["left_children"] >= 0) & (tree["split_type"] == 0))
         left, weight = tree["default_left"][splits] != 0, tree["sum_hessian"]
         child = np.where(left, tree["left_children"][splits], tree["right_children"][splits])
-        shares.append([weight[child].sum(), weight[splits].sum()])
+        covers.append([weight[child].sum(), weight[splits].sum()])
         sides.update(left.tolist())
-    with_missing, total = np.sum(shares, axis=0) if shares else (0, 0)
-    return len(sides) == 2 and bool(with_missing > _MOSTLY * total)
+    with_missing, total = np.sum(covers, axis=0) if covers else (0, 0)
+    return len(sides) == 2 and bool(with_missing > _MOST_OF_COVER * total)
 
 
 def _by_column(saved: Dump) -> Iterator[_Splits]:

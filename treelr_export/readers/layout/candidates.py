@@ -1,76 +1,160 @@
-"""The layouts that loose parts could have. Scores choose among them; their order means nothing."""
+"""Every way in which a saved model could be read, each with what it assumes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice, permutations, product
-from typing import Any
 
 import numpy as np
+from sklearn.preprocessing import OneHotEncoder
 
+from treelr_export._format import counted
 from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column
 from treelr_export.model.forest import Forest
-from treelr_export.readers.evidence import Sample
-from treelr_export.readers.layout.spec import Layout, Offsets, Piece
-from treelr_export.readers.layout.stack import Stack, beside_columns, stack_inputs
-from treelr_export.readers.pipeline.input_columns import InputColumns, is_blank
-from treelr_export.readers.pipeline.introspect import end_of
-from treelr_export.readers.pipeline.trace import Stated, Trace
+from treelr_export.readers.layout.compose import assemble_layout, other_columns, tree_inputs
+from treelr_export.readers.layout.dummies import assemble_dummies, leaf_dummies
+from treelr_export.readers.layout.parts import Parts
+from treelr_export.readers.layout.spec import Layout, Offsets, Piece, parse_layout, spell
+from treelr_export.readers.options import ReadOptions, Sample
+from treelr_export.readers.pipeline.assembly import Candidate, assemble_whole
+from treelr_export.readers.pipeline.input_columns import InputColumns, is_missing_category
+from treelr_export.readers.pipeline.introspect import end_of, is_linear, name_of
+from treelr_export.readers.pipeline.trace import Assumption, LayoutMismatch, Trace, require_fitted
 
-_MOST_ID_CHOICES = 24
-_SEEN_SHARE = 0.2  # of a column's sample cells, for an encoder's labels to count as that column's
+_ONLY_LEAVES = (Piece("leaves"),)
+_MAX_ID_CHOICES = 24
+_MIN_SEEN_FRACTION = 0.2  # of a column's sample values, for an encoder's categories to count as that column's
 
 
-def candidate_layouts(stack: Stack, given: Stated) -> list[Layout]:
+def candidates(parts: Parts, options: ReadOptions) -> list[Candidate]:
+    """At least one, or the reason why the parts fit together in no way."""
+    if parts.head is not None:
+        require_fitted(end_of(parts.head, -1))
+    elif parts.encoders and not parts.user_code and not is_linear(end_of(parts.trees, -1)):
+        raise TreeLRError(
+            f"The model holds {name_of(parts.trees)} and a OneHotEncoder, but no linear head"
+            f"{''.join(f' ({name_of(part)} is not one)' for part in parts.leftovers[:1])}. Save the head with them; "
+            "if the encoder comes before the trees, join the two in a Pipeline."
+        )
+    is_whole = parts.head is None and parts.transformer is None
+    if options.layout is not None:
+        layout = parse_layout(options.layout)
+        if is_whole and layout == _ONLY_LEAVES:
+            raise TreeLRError("The model records its own layout. Leave out --layout.")
+        if (
+            any(piece.offsets for piece in layout) and parts.id_encoder is None
+        ):  # its categories only looked like leaves
+            parts = replace(parts, leaf_encoder=None, id_encoder=parts.leaf_encoder)
+        return [_candidate(partial(assemble_layout, parts, layout), parts, layout, options)]
+    if is_whole:
+        return [_candidate(partial(assemble_whole, parts.trees, traced=parts.owner is not None), parts, (), options)]
+    if parts.head is not None and (dummies := leaf_dummies(parts, options)) is not None:
+        return [_candidate(partial(assemble_dummies, parts, dummies), parts, (), options)]
+    choices, mismatches = [], []
+    for layout in _layouts(parts, options):
+        try:
+            candidate = _candidate(partial(assemble_layout, parts, layout), parts, layout, options)
+        except LayoutMismatch as mismatch:
+            mismatches.append(mismatch)
+            continue
+        # Trees, an encoder of their leaves and a head of just that width can go together in only one way.
+        choices.append(replace(candidate, certain=layout == _ONLY_LEAVES))
+        if layout == _ONLY_LEAVES and parts.transformer is None:
+            break
+    if not choices:
+        raise _no_fit(parts, mismatches[0], options)
+    return choices
+
+
+def _candidate(
+    assemble: Callable[[ReadOptions], Candidate], parts: Parts, layout: Layout, options: ReadOptions
+) -> Candidate:
+    candidate = assemble(options)
+    if candidate.trace and candidate.trace.arithmetic and options.sample and options.sample.float32:
+        candidate = assemble(replace(options, float32=True))
+    assumptions = (*_assumptions(parts, layout), *candidate.assumptions)
+    return replace(candidate, assumptions=assumptions, layout=None if layout in ((), _ONLY_LEAVES) else spell(layout))
+
+
+def _assumptions(parts: Parts, layout: Layout) -> Iterator[Assumption]:
+    for code in parts.user_code[:1]:
+        yield Assumption(f"{name_of(code)} is code of your own, which may do more than its parts show", code)
+    unused = list(parts.leftovers)
+    if parts.transformer is not None and not any(piece.prepared for piece in layout):
+        unused.insert(0, parts.transformer)
+    if parts.id_encoder is not None and not any(piece.kind == "ids" for piece in layout):
+        unused.insert(0, parts.id_encoder)
+    for part in unused:
+        yield Assumption(f"it also holds {name_of(part)}, and does not record whether scoring uses that")
+
+
+def _no_fit(parts: Parts, simplest: LayoutMismatch, options: ReadOptions) -> TreeLRError:
+    if parts.head is None or parts.ensemble is None:
+        return simplest
+    if parts.encoders:
+        return LayoutMismatch(
+            f"{simplest} If the head also reads other columns, list them in --layout, as in 'leaves, raw(age)'."
+        )
+    forest = options.ensemble(parts.ensemble).scorer.forest
+    return LayoutMismatch(
+        f"The {name_of(parts.head)} was fitted on {counted(end_of(parts.head, 0).n_features_in_, 'column')}, which "
+        f"fits no usual layout of the {name_of(parts.ensemble)}'s {counted(forest.n_trees, 'tree')} and "
+        f"{forest.n_leaves:,} leaves. Save the leaves' OneHotEncoder with them, or state the columns with --layout, "
+        "as in 'tree*31+leaf, raw(age, income)'."
+    )
+
+
+def _layouts(parts: Parts, options: ReadOptions) -> list[Layout]:
     """Those that might give the head its number of columns, simplest first."""
-    parts = stack.parts
-    starts = [Piece("leaves", prepared=prepared) for prepared in {False, parts.preparer is not None}]
+    starts = [Piece("leaves", prepared=prepared) for prepared in {False, parts.transformer is not None}]
     if parts.head is None:
         return [(piece,) for piece in starts]
     layouts: list[Layout] = []
-    for leaves in (named for piece in starts for named in _with_names(piece, stack, given)):
-        for beside in _besides(stack, leaves, given):
-            for bound in _with_offsets(stack, leaves, beside, given):
-                layouts += permutations((bound, *beside))
+    for leaves in (named for piece in starts for named in _with_names(piece, parts, options)):
+        for others in _other_pieces(parts, leaves, options):
+            for indexed in _with_offsets(parts, leaves, others, options):
+                layouts += permutations((indexed, *others))
     return list(dict.fromkeys(layouts))
 
 
-def _with_names(leaves: Piece, stack: Stack, given: Stated) -> list[Piece]:
+def _with_names(leaves: Piece, parts: Parts, options: ReadOptions) -> list[Piece]:
     """Trees with no names, beside an encoder with names, may read the sample's other columns, or all of them."""
-    ids = getattr(stack.id_encoder, "feature_names_in_", None)
-    inputs, header = stack_inputs(stack, leaves, given), given.sample.names if given.sample else None
+    ids = getattr(parts.id_encoder, "feature_names_in_", None)
+    inputs, header = tree_inputs(parts, leaves, options), options.sample.names if options.sample else None
     if inputs.named or ids is None or header is None:
         return [leaves]
     choices = (tuple(name for name in header if name not in set(ids)), header)
     return [replace(leaves, columns=names) for names in choices if len(names) == len(inputs.names)] or [leaves]
 
 
-def _besides(stack: Stack, leaves: Piece, given: Stated) -> Iterator[tuple[Piece, ...]]:
+def _other_pieces(parts: Parts, leaves: Piece, options: ReadOptions) -> Iterator[tuple[Piece, ...]]:
     """What may stand beside the leaves."""
-    inputs = stack_inputs(stack, leaves, given)
-    raws = [Piece("raw", prepared=prepared) for prepared in {False, stack.parts.preparer is not None}]
+    inputs = tree_inputs(parts, leaves, options)
+    raws = [Piece("raw", prepared=prepared) for prepared in {False, parts.transformer is not None}]
     yield ()
     yield from ((raw,) for raw in raws)
-    for ids in _id_pieces(stack.id_encoder, inputs, given):
+    for ids in _id_pieces(parts.id_encoder, inputs, options):
         yield (ids,)
-        taken = set(getattr(stack.id_encoder, "feature_names_in_", ids.columns or ()))
+        taken = set(getattr(parts.id_encoder, "feature_names_in_", ids.columns or ()))
         rest = tuple(token for token in _tokens(inputs) if token not in taken)
         yield from ((raw, ids) for raw in raws)
         yield from ((replace(raw, columns=rest), ids) for raw in raws if 0 < len(rest) < len(inputs.names))
 
 
-def _with_offsets(stack: Stack, leaves: Piece, beside: tuple[Piece, ...], given: Stated) -> list[Piece]:
-    encoder_unused = stack.id_encoder is not None and not any(piece.kind == "ids" for piece in beside)
-    if stack.leaf_encoder is not None or encoder_unused or stack.ensemble is None:
+def _with_offsets(parts: Parts, leaves: Piece, others: tuple[Piece, ...], options: ReadOptions) -> list[Piece]:
+    encoder_unused = parts.id_encoder is not None and not any(piece.kind == "ids" for piece in others)
+    if parts.leaf_encoder is not None or encoder_unused or parts.ensemble is None:
         return [leaves]
-    forest, trace = given.ensemble(stack.ensemble).scorer.forest, Trace(given, stack_inputs(stack, leaves, given))
-    text = {column.name for column in given.ensemble(stack.ensemble).scorer.columns if column.is_text}
-    numeric = [place for place, name in enumerate(trace.inputs.names) if name not in text]
+    forest, trace = options.ensemble(parts.ensemble).scorer.forest, Trace(options, tree_inputs(parts, leaves, options))
+    text = {column.name for column in options.ensemble(parts.ensemble).scorer.columns if column.is_text}
+    numeric = [index for index, name in enumerate(trace.inputs.names) if name not in text]
     try:
-        taken = sum(beside_columns(stack, piece, numeric, trace, False).width for piece in beside)
+        taken = sum(other_columns(parts, piece, numeric, trace).width for piece in others)
     except TreeLRError:
         return [leaves]
-    width = getattr(end_of(stack.parts.head, 0), "n_features_in_", 0) - taken
+    width = getattr(end_of(parts.head, 0), "n_features_in_", 0) - taken
     return [leaves, *(replace(leaves, offsets=offsets) for offsets in _offsets(forest, width))]
 
 
@@ -86,33 +170,37 @@ def _offsets(forest: Forest, width: int) -> list[Offsets]:
 
 
 def _tokens(inputs: InputColumns) -> list[str]:
-    return inputs.names if inputs.named else [str(place) for place in range(len(inputs.names))]
+    return inputs.names if inputs.named else [str(index) for index in range(len(inputs.names))]
 
 
-def _id_pieces(encoder: Any, inputs: InputColumns, given: Stated) -> list[Piece]:
-    """An encoder with no names may read any columns that hold its labels in the sample."""
+def _id_pieces(encoder: OneHotEncoder | None, inputs: InputColumns, options: ReadOptions) -> list[Piece]:
+    """An encoder with no names may read any columns that hold its categories in the sample."""
     if encoder is None:
         return []
-    if hasattr(encoder, "feature_names_in_") or given.sample is None:
+    if hasattr(encoder, "feature_names_in_") or options.sample is None:
         return [Piece("ids")]
-    cells = _sample_cells(given.sample, inputs)
-    holders = [[token for token, column in cells.items() if _holds(column, labels)] for labels in encoder.categories_]
+    values = _sample_values(options.sample, inputs)
+    holders = [
+        [token for token, column in values.items() if _holds(column, categories)] for categories in encoder.categories_
+    ]
     choices = (tokens for tokens in islice(product(*holders), 100_000) if len(set(tokens)) == len(tokens))
     in_order = [tuple(tokens[0] for tokens in holders)] if all(holders) else []
-    return [Piece("ids", columns=tokens) for tokens in (*in_order, *islice(choices, _MOST_ID_CHOICES))]
+    return [Piece("ids", columns=tokens) for tokens in (*in_order, *islice(choices, _MAX_ID_CHOICES))]
 
 
-def _sample_cells(sample: Sample, inputs: InputColumns) -> dict[str, list[str]]:
-    """The first cells of every column that could be an input, as text."""
+def _sample_values(sample: Sample, inputs: InputColumns) -> dict[str, list[str]]:
+    """The first values of every column that could be an input, as text."""
     names = list(sample.names) if inputs.named and sample.names else inputs.names
     try:
         rows = sample.rows([Column(name, ()) for name in names], inputs.named)[:1000]
     except TreeLRError:
         return {}
     tokens = names if inputs.named else _tokens(inputs)
-    return {token: [cell for cell in cells if cell] for token, cells in zip(tokens, rows.text.T, strict=True)}
+    return {token: [value for value in values if value] for token, values in zip(tokens, rows.text.T, strict=True)}
 
 
-def _holds(cells: list[str], labels: Any) -> bool:
-    known = {str(label).removesuffix(".0") for label in labels if not is_blank(label)}
-    return bool(cells) and float(np.mean([cell.removesuffix(".0") in known for cell in cells])) >= _SEEN_SHARE
+def _holds(values: list[str], categories: Array) -> bool:
+    known = {str(category).removesuffix(".0") for category in categories if not is_missing_category(category)}
+    return (
+        bool(values) and float(np.mean([value.removesuffix(".0") in known for value in values])) >= _MIN_SEEN_FRACTION
+    )

@@ -1,13 +1,15 @@
-"""Find the trees, encoders and head in a tuple, list, dict or object of the user's own."""
+"""Find the trees, encoders and head in a tuple, list, dict or object of the user's class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import inert_name
+from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.introspect import (
     contents,
     end_of,
@@ -20,7 +22,8 @@ from treelr_export.readers.pipeline.introspect import (
     trees_in,
     unwrap,
 )
-from treelr_export.readers.pipeline.steps.leaves import is_fitted, parts_held
+from treelr_export.readers.pipeline.steps.leaves import holds_leaves, is_fitted, parts_held, trees_read_by
+from treelr_export.readers.pipeline.trace import require_fitted
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,51 +31,81 @@ class Parts:
     trees: Any  # an ensemble, or a larger estimator that holds one
     head: Any | None
     encoders: tuple[Any, ...]  # OneHotEncoders, of leaves or of ID columns
-    preparer: Any | None  # the one other transformer, such as a scaler
-    leftovers: tuple[Any, ...]  # which a reading leaves out
-    own: tuple[Any, ...]  # objects and functions of the user's own
-    owner: Any | None  # the one of those that holds every part, and may be able to predict
+    transformer: Any | None  # the one other step, such as a scaler
+    leftovers: tuple[Any, ...]  # parts and data with no role
+    user_code: tuple[Any, ...]  # objects and functions that come from no library
+    owner: Any | None  # the one of those that holds every part, if it can predict and may be run
+    steps: tuple[Any, ...] = ()  # those before the ensemble, in a Pipeline that ends in it
+    ensemble: Any | None = None  # None where the part that holds the trees does more than end in them
+    leaf_encoder: Any | None = None
+    id_encoder: Any | None = None
 
 
-def find_parts(model: Any) -> Parts:
+def find_parts(model: Any, options: ReadOptions) -> Parts:
     items, owner = contents(model), None
     if len(items) == 1 and (opened := _opened(items[0])):
         items, owner = opened, items[0]
-    own = [item for item in items if not is_library_part(item) and not is_data(item)]
+    user_code = [item for item in items if not is_library_part(item) and not is_data(item)]
     parts = [item for item in items if is_library_part(item)]
-    if own:
+    if user_code:
         parts = [part for part in parts if is_fitted(part)] or parts
     parts = _outermost(parts)
     if owner is None:
-        holders = (item for item in own if {id(part) for part in parts} <= set(map(id, contents(item))))
+        holders = (item for item in user_code if {id(part) for part in parts} <= set(map(id, contents(item))))
         owner = next(holders, None)
-    roles: dict[str, list[Any]] = {"trees": [], "head": [], "encoder": [], "preparer": [], "leftover": []}
+    roles: dict[str, list[Any]] = {"trees": [], "head": [], "encoder": [], "transformer": [], "leftover": []}
     for part in parts:
         for role, piece in _roles(part):
             roles[role].append(piece)
     if not roles["trees"]:
-        raise _no_trees(model, parts, own)
-    for role, most, plural in (("trees", 1, "sets of trees"), ("head", 1, "heads"), ("encoder", 2, "encoders")):
-        if len(roles[role]) > most:
+        raise _no_trees(model, parts, user_code)
+    for role, limit, plural in (("trees", 1, "sets of trees"), ("head", 1, "heads"), ("encoder", 2, "encoders")):
+        if len(roles[role]) > limit:
             raise TreeLRError(
                 f"The model holds {len(roles[role])} {plural} ({', '.join(map(name_of, roles[role]))}), and does not "
                 "record how they go together. Save only the parts to export, or join them in a Pipeline."
             )
-    preparer = roles["preparer"].pop() if len(roles["preparer"]) == 1 else None
+    transformer = roles["transformer"].pop() if len(roles["transformer"]) == 1 else None
     data = [item for item in items if is_data(item) and not _is_names(item)]
-    return Parts(
+    saved = Parts(
         trees=roles["trees"][0],
         head=next(iter(roles["head"]), None),
         encoders=tuple(roles["encoder"]),
-        preparer=preparer,
-        leftovers=(*roles["preparer"], *roles["leftover"], *data),
-        own=tuple(own),
-        owner=owner,
+        transformer=transformer,
+        leftovers=(*roles["transformer"], *roles["leftover"], *data),
+        user_code=tuple(user_code),
+        owner=owner if options.trust and _can_predict(owner) else None,
     )
+    return _with_encoder_roles(saved, options)
+
+
+def _with_encoder_roles(parts: Parts, options: ReadOptions) -> Parts:
+    """Tell the encoder of the leaves from that of the ID columns."""
+    steps = [unwrap(parts.trees)]
+    while isinstance(steps[-1], Pipeline):
+        steps += map(unwrap, steps_of(steps.pop()))
+    ensemble = steps[-1] if is_trees(steps[-1]) else None
+    encoders, leaf_encoder = parts.encoders, None
+    for encoder in encoders:
+        require_fitted(encoder)
+    if ensemble is not None and parts.head is not None:
+        forest = options.ensemble(ensemble).scorer.forest
+        matches = [e for e in encoders if holds_leaves(e, forest, np.arange(forest.n_trees))]
+        matches += [e for e in encoders if len(e.categories_) == forest.n_trees and not isinstance(e.categories, str)]
+        matches += [e for e in encoders if trees_read_by(e, forest) is not None]
+        if matches or len(encoders) == 2:
+            leaf_encoder = (matches or encoders)[0]
+    id_encoder = next((encoder for encoder in encoders if encoder is not leaf_encoder), None)
+    return replace(parts, steps=tuple(steps[:-1]), ensemble=ensemble, leaf_encoder=leaf_encoder, id_encoder=id_encoder)
+
+
+def _can_predict(owner: object) -> bool:
+    loaded = all(inert_name(item) is None for item in [owner, *contents(getattr(owner, "__dict__", {}))])
+    return loaded and (hasattr(owner, "predict_proba") or hasattr(owner, "predict"))
 
 
 def _opened(part: Any) -> list[Any]:
-    """The contents of a Pipeline of the user's own code and then a head, since that code chose the layout."""
+    """The contents of a Pipeline of the user's code and then a head, since that code chose the layout."""
     pipeline = unwrap(part)
     steps = steps_of(pipeline) if isinstance(pipeline, Pipeline) else []
     if len(steps) != 2 or not is_linear(end_of(steps[1], 0)):
@@ -104,7 +137,7 @@ def _roles(part: Any) -> list[tuple[str, Any]]:
     if isinstance(inner, OneHotEncoder):
         return [("encoder", inner)]
     takes_columns = hasattr(inner, "transform") and not hasattr(inner, "classes_")
-    return [("preparer" if takes_columns else "leftover", part)]
+    return [("transformer" if takes_columns else "leftover", part)]
 
 
 def _is_names(data: Any) -> bool:
@@ -117,10 +150,10 @@ def _is_selector(part: Any) -> bool:
     return hasattr(part, "get_support") and not hasattr(part, "predict")
 
 
-def _no_trees(model: Any, parts: list[Any], own: list[Any]) -> TreeLRError:
-    names = [inert_name(item) or name_of(item) for item in (*parts, *own)]
-    what = f"only {', '.join(names[:6])}" if names else f"nothing fitted in its {name_of(model)}"
+def _no_trees(model: Any, parts: list[Any], user_code: list[Any]) -> TreeLRError:
+    names = [inert_name(item) or name_of(item) for item in (*parts, *user_code)]
+    what = f"only {', '.join(names[:6])}" if names else f"and nothing fitted in its {name_of(model)}"
     return TreeLRError(
-        f"The model holds no supported trees, {'' if names else 'and '}{what}. Save the fitted trees (scikit-learn, "
+        f"The model holds no supported trees, {what}. Save the fitted trees (scikit-learn, "
         "XGBoost, LightGBM or CatBoost, not a subclass) with their encoder and head, as a tuple or a Pipeline."
     )

@@ -1,148 +1,138 @@
-"""Choose among readings of a model, and prove the choice, with scores from the user's own code."""
+"""Choose among the candidates for a model, and prove the choice with scores from the user's code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
+from treelr_export._format import counted
 from treelr_export.errors import ParityError, TreeLRError
-from treelr_export.model import evaluate
-from treelr_export.model.arrays import Array, Floats
-from treelr_export.model.columns import UNSEEN, Rows, decode, encode, positions
-from treelr_export.model.scorer import CategoryTerm, Scorer
-from treelr_export.readers.evidence import Sample
+from treelr_export.inert import inert_name
+from treelr_export.readers.layout.candidates import candidates
+from treelr_export.readers.layout.parts import Parts
+from treelr_export.readers.layout.scoring import distance_from_reference, expect_failure, first_difference
+from treelr_export.readers.options import ReadOptions, Sample
+from treelr_export.readers.pipeline.assembly import Candidate
+from treelr_export.readers.pipeline.introspect import name_of
+from treelr_export.readers.pipeline.trace import MissingUnrecorded
 from treelr_export.readers.source import Source
 
-TOLERANCE = 1e-5
-_ROWS_AT_ONCE = 2000
-_N_PROBES = 1000
+_N_COMMON_VALUES = 4  # of the sample, tried as the missing value
 
 
-def expect_failure(source: Source, sample: Sample, expect: Array) -> tuple[float, ParityError] | None:
-    """How far the reading is from the user's scores, and the worst row; None if it gives them all."""
-    rows = sample.rows(source.scorer.columns, source.named)
-    expected = _checked(expect, len(rows))
-    scale = 1.0 if source.scorer.classes is not None else max(float(np.abs(expected).max()), np.finfo(float).tiny)
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some, wanted = rows[start : start + _ROWS_AT_ONCE], expected[start : start + _ROWS_AT_ONCE]
-        # The plain evaluator is slow, so after the first rows the judge stands in. Parity then ties it to the graph.
-        got = _as_expected(_judged(source, some) if start else scores_of(source.scorer, some), wanted)
-        errors = np.nan_to_num(np.abs(got - wanted), nan=np.inf).max(axis=1) / scale
-        if (wrong := int((errors > TOLERANCE).sum())) > 0:
-            worst = int(errors.argmax())
-            return float(np.mean(np.minimum(errors, 1))), ParityError(
-                f"The model does not give the scores in --expect: {wrong:,} of {len(some):,} rows checked differ by "
-                f"more than {TOLERANCE * scale:.2g}. The worst is row {start + worst + 1:,} "
-                f"({_shown(source.scorer, some[worst : worst + 1])}): expected {_listed(wanted[worst])}, but the model "
-                f"gives {_listed(got[worst])}. Check that the scores are this model's, for the same rows in the same "
-                "order, with at least 6 digits, and that your code does no more than the saved parts."
-            )
-    return None
-
-
-def agrees_with_judge(source: Source, sample: Sample | None) -> float:
-    """The reading's mean distance from its own judge, on the user's rows and made ones; 0 if within the tolerance."""
-    batches = [probe_rows(source.scorer)]
-    if sample is not None:
-        batches.append(sample.rows(source.scorer.columns, source.named)[:_ROWS_AT_ONCE])
-    distance = 0.0
-    for rows in batches:
-        output = source.reference(rows)
-        errors = _errors(scores_of(source.scorer, rows[output.scored]), output.scores[output.scored])
-        distance += float(errors.mean()) if (errors > TOLERANCE).any() else 0.0
-    return distance
-
-
-def first_difference(sources: Sequence[Source]) -> int | None:
-    """The first reading that differs from the first of all on some input, if any does."""
-    first = sources[0].scorer
-    for index, other in enumerate(source.scorer for source in sources[1:]):
-        if [(c.name, c.is_text) for c in other.columns] != [(c.name, c.is_text) for c in first.columns]:
-            return index + 1
-        for rows in (probe_rows(first), probe_rows(other)):
-            if (_errors(scores_of(first, rows), scores_of(other, rows)) > TOLERANCE).any():
-                return index + 1
-    return None
-
-
-def scores_of(scorer: Scorer, rows: Rows) -> Floats:
-    return evaluate.scores(scorer, encode(scorer.columns, rows))
-
-
-def probe_rows(scorer: Scorer) -> Rows:
-    """Seeded rows whose cells lie at the model's cuts, labels and missing values."""
-    random, forest = np.random.default_rng(0), scorer.forest
-    n_rows = max(min(_N_PROBES, 20_000_000 // len(scorer.columns)), 16)
-    matrix = random.normal(size=(n_rows, len(scorer.columns))).astype(np.float32).astype(np.float64)
-    pools: dict[int, list[Floats]] = {}
-    column_of_cut = np.array([feature.column for feature in forest.features])[
-        np.repeat(forest.feature, forest.n_thresholds)
-    ]
-    order = np.argsort(column_of_cut, kind="stable")
-    for run in np.split(order, np.flatnonzero(np.diff(column_of_cut[order])) + 1) if len(order) else ():
-        thresholds = forest.thresholds[run]
-        pools[int(column_of_cut[run[0]])] = [
-            thresholds - 1e-3 * np.abs(thresholds),
-            thresholds + 1e-3 * np.abs(thresholds),
-            np.round(thresholds),
-        ]
-    for feature in forest.features:
-        if feature.column in pools and feature.missing[0] <= feature.missing[1]:
-            pools[feature.column].append(np.full(len(pools[feature.column][0]), np.mean(feature.missing)))
-    pools |= {term.column: [term.categories] for term in scorer.terms if isinstance(term, CategoryTerm)}
-    for column in positions(scorer.columns)[1]:
-        pools[column] = [np.append(np.arange(len(scorer.columns[column].categories or ())), UNSEEN)]
-    for column, pool in pools.items():
-        values = np.concatenate(pool)
-        matrix[:, column] = random.choice(np.append(values[np.abs(values) < 1e30], 0.0), n_rows)
-    rows = decode(scorer.columns, matrix)
-    return Rows(rows.numbers.astype(scorer.dtype), rows.text)
-
-
-def _errors(got: Floats, wanted: Array) -> Floats:
-    with np.errstate(invalid="ignore"):
-        errors = np.abs(got - wanted) / np.nanmax(np.abs(wanted), initial=1.0)
-    result: Floats = np.where(np.isnan(got) & np.isnan(wanted), 0, np.nan_to_num(errors, nan=1, posinf=1)).max(axis=1)
-    return result
-
-
-def _judged(source: Source, rows: Rows) -> Floats:
-    output = source.reference(rows)
-    scores = output.scores.astype(np.float64)
-    scores[~output.scored] = scores_of(source.scorer, rows[~output.scored])
-    return scores
-
-
-def _checked(expect: Array, n_rows: int) -> Floats:
-    expected = np.asarray(expect, np.float64)
-    if expected.ndim not in (1, 2) or len(expected) != n_rows or not expected.size:
+def select_unaided(choices: Sequence[Candidate]) -> Source:
+    """The candidate that the model records or the user stated."""
+    for candidate in choices:
+        if candidate.certain and not candidate.assumptions:
+            return _described(candidate, candidate.source)
+    remedy = "Pass --data and --expect, with the scores that your own code gives for those rows"
+    if possible := [candidate for candidate in choices if not candidate.assumptions]:
+        shown = " or ".join(repr(candidate.layout) for candidate in possible[:4])
         raise TreeLRError(
-            f"--expect holds {len(np.atleast_1d(expected)):,} rows of scores, but --data holds {n_rows:,} rows. "
-            "Give one score, or one for each class, for every row."
+            f"Cannot export without proof: the model does not record how its parts go together, which could be "
+            f"{shown}. {remedy}, or state it with --layout."
         )
-    expected = expected.reshape(n_rows, -1)
-    if len(bad := np.flatnonzero(~np.isfinite(expected).all(axis=1))):
-        raise TreeLRError(f"Row {bad[0] + 1:,} of --expect is empty or not a number. Give a score for every row.")
-    return expected
+    assumption = min((candidate.assumptions for candidate in choices), key=len)[0]
+    if assumption.code is None:
+        other = "save only the parts that scoring uses"
+    elif (inert_name(assumption.code) or "").startswith("__main__."):  # which --trust cannot import
+        other = "call treelr_export.to_onnx(model) in the script that defines it"
+    else:
+        other = "pass --trust, to check against the model's predict_proba or predict"
+    raise TreeLRError(f"Cannot export without proof: {assumption.text}. {remedy}; or {other}.")
 
 
-def _as_expected(scores: Floats, expected: Floats) -> Floats:
-    if (scores.shape[1], expected.shape[1]) == (2, 1):
-        return scores[:, 1:]
-    if scores.shape[1] != expected.shape[1]:
-        raise TreeLRError(
-            f"--expect holds {expected.shape[1]} score(s) a row, but the model gives {scores.shape[1]}. "
-            "Give the output of predict_proba, or of predict for a regressor."
-        )
-    return scores
+def select_by_scores(parts: Parts, options: ReadOptions) -> Source:
+    """The candidate that gives the expected scores."""
+    sample, expect = options.sample, options.expect
+    assert sample is not None and expect is not None
+    failures: list[tuple[float, ParityError, Candidate]] = []
+    for choices in _likeliest_first(parts, options):
+        matching, unreadable = [], []
+        for candidate in choices:
+            try:
+                failure = expect_failure(candidate.source, sample, expect)
+            except TreeLRError as error:  # the sample may lack a column that only this layout reads
+                unreadable.append(error)
+                continue
+            if failure is None:
+                matching.append(candidate)
+            else:
+                failures.append((*failure, candidate))
+        if not matching and not failures:
+            raise unreadable[0]
+        if matching:
+            chosen = _only(matching, "--expect")
+            source = chosen.source
+            if parts.owner is not None:
+                with suppress(TreeLRError):  # the scores suffice where the user's code cannot run on generated rows
+                    source = select_by_owner([chosen], parts.owner, sample)
+            checked_against = f"{source.checked_against}, and {counted(len(expect), 'score')} from your code (--expect)"
+            return _described(chosen, replace(source, checked_against=checked_against))
+    _, error_of_nearest, nearest = min(failures, key=lambda failure: failure[0])
+    n_layouts = len({candidate.layout for _, _, candidate in failures if candidate.layout})
+    if n_layouts < 2:
+        raise error_of_nearest
+    raise ParityError(
+        f"{error_of_nearest} Of the {n_layouts} layouts tried, {nearest.layout!r} came nearest; "
+        "--layout states another."
+    )
 
 
-def _shown(scorer: Scorer, row: Rows, most: int = 8) -> str:
-    numeric, text = positions(scorer.columns)
-    cells = dict(zip(numeric, map("{:.9g}".format, row.numbers[0]), strict=True))
-    cells |= dict(zip(text, map(repr, row.text[0]), strict=True))
-    shown = [f"{column.name}={cells[place]}" for place, column in enumerate(scorer.columns[:most])]
-    return ", ".join(shown + ["..."] * (len(scorer.columns) > most))
+def select_by_owner(choices: Sequence[Candidate], owner: object, sample: Sample | None) -> Source:
+    """The candidate that the user's code agrees with, or else the nearest, for parity to show the worst row."""
+    distances, failures = {}, []
+    for candidate in choices:
+        try:
+            distances[candidate] = distance_from_reference(candidate.with_reference(owner), sample)
+        except TreeLRError as error:
+            failures.append(error)
+    if not distances:
+        raise TreeLRError(f"{failures[0]} Or pass --data and --expect, with scores from your own code.")
+    matching = [candidate for candidate, distance in distances.items() if not distance]
+    chosen = _only(matching, name_of(owner)) if matching else min(distances, key=distances.__getitem__)
+    return _described(chosen, chosen.with_reference(owner))
 
 
-def _listed(scores: Floats) -> str:
-    return ", ".join(f"{score:.7g}" for score in scores[:6]) + ", ..." * (len(scores) > 6)
+def _likeliest_first(parts: Parts, options: ReadOptions) -> Iterator[list[Candidate]]:
+    """The candidates as the model stands, and then those in which the trees lost their missing value."""
+    try:
+        choices = candidates(parts, options)
+    except MissingUnrecorded:
+        choices = [choice for value in (np.nan, 0.0) for choice in candidates(parts, replace(options, missing=value))]
+    yield choices
+    source, trace = choices[0].source, choices[0].trace
+    ensembles = [source] if trace is None else [bound.ensemble for bound in trace.inputs.bound]
+    takes_missing = all(ensemble.absent == "missing" for ensemble in ensembles)
+    if options.sample is not None and options.missing is None and takes_missing and source.missing == "NaN":
+        numbers = options.sample.rows(source.scorer.columns, source.named).numbers[:10_000]
+        values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
+        common = values[np.argsort(-counts, kind="stable")[:_N_COMMON_VALUES]].tolist()
+        others: list[Candidate] = []
+        for value in dict.fromkeys([0.0, *common, *values[:1].tolist(), *values[-1:].tolist()]):
+            with suppress(TreeLRError):
+                others += candidates(parts, replace(options, missing=value))
+        yield others
+
+
+def _only(matching: Sequence[Candidate], proof: str) -> Candidate:
+    other = first_difference([candidate.source for candidate in matching])
+    if other is None:
+        return matching[0]
+    both = matching[0], matching[other]
+    if both[0].layout == both[1].layout:
+        flags = [f"--missing {candidate.missing:g}" for candidate in both]
+    else:
+        flags = [f"--layout {candidate.layout or 'leaves'!r}" for candidate in both]
+    raise TreeLRError(
+        f"Both {flags[0]} and {flags[1]} give the scores from {proof} on these rows, but they differ on others. "
+        "Pass more varied rows, or the option that is right."
+    )
+
+
+def _described(candidate: Candidate, source: Source) -> Source:
+    line = f"Layout: {candidate.layout}"
+    if candidate.layout is None or line in source.description:
+        return source
+    return replace(source, description=(*source.description, line))

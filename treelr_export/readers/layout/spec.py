@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from treelr_export.errors import TreeLRError
-from treelr_export.model.arrays import Ints, offsets
+from treelr_export.model.arrays import Ints
 from treelr_export.model.forest import Forest
 
-Kind: TypeAlias = Literal["leaves", "raw", "ids"]
+PieceKind: TypeAlias = Literal["leaves", "raw", "ids"]
 
 _PIECE = re.compile(
     r"\s*(?P<prepared>prepared\s+)?"
@@ -41,7 +41,7 @@ class Offsets:
             return np.arange(forest.n_trees + 1) * self.stride
         if self.by_rank:
             return forest.leaf_start
-        return offsets(np.maximum.reduceat(forest.leaf_id, forest.leaf_start[:-1]) + 1)
+        return forest.leaf_id_start
 
     def columns(self, forest: Forest, tree: Ints, leaf_id: Ints) -> Ints:
         """The column of each leaf. It is -1 where Python would wrap round to the last."""
@@ -56,14 +56,14 @@ class Offsets:
 class Piece:
     """A run of the head's columns."""
 
-    kind: Kind
+    kind: PieceKind
     offsets: Offsets | None = None  # for leaves with no encoder
     columns: tuple[str, ...] | None = None  # the inputs that it reads, as names, positions or ranges such as 0:13
     prepared: bool = False  # they first pass through the model's scaler or other transformer
 
     def __str__(self) -> str:
         columns = "" if self.columns is None else f"({', '.join(self.columns)})"
-        return f"{'prepared ' * self.prepared}{self.offsets or self.kind}{columns}"
+        return f"{'prepared ' if self.prepared else ''}{self.offsets or self.kind}{columns}"
 
 
 Layout: TypeAlias = tuple[Piece, ...]

@@ -1,1 +1,13 @@
-"""Pipelines and heads."""
+"""Steps and heads, traced symbolically and folded into one `Scorer` on the input columns.
+
+assembly.py       a traced model to a `Candidate`: fold it, and set up its reference
+heads.py          the last step: trees, a linear head, calibration, one-vs-rest
+steps/            the transformers before it
+symbolic.py       a step's output, as functions of input columns and leaves
+derived.py        one such column, as an exact function of one input
+trace.py          what is gathered along the way
+input_columns.py  the model's inputs, and which of them hold text
+fold.py           weights into leaf values and terms
+pullback.py       splits on derived columns as splits on the inputs
+introspect.py     what kind of part an object is, and what it holds
+"""

@@ -1,135 +1,97 @@
-"""One complete way to read a model, and the `Source` that it makes."""
+"""From a traced model to a `Candidate`: its folded `Scorer`, and a reference that runs the user's objects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from sklearn.pipeline import FeatureUnion
 
 from treelr_export.errors import TreeLRError
-from treelr_export.model.link import Link
+from treelr_export.model.arrays import Array, Bools, Ints
+from treelr_export.model.columns import Rows, encode, positions
+from treelr_export.model.scorer import Scorer
+from treelr_export.readers.ensembles import is_ours
 from treelr_export.readers.ensembles.categories import column_names
+from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.fold import fold
-from treelr_export.readers.pipeline.heads import Reading, Voting, needs_head, probabilities_of, read_predictor
-from treelr_export.readers.pipeline.input_columns import InputColumns
-from treelr_export.readers.pipeline.introspect import (
-    end_of,
-    is_library_part,
-    is_ours,
-    is_trees,
-    library_of,
-    name_of,
-    trees_in,
-)
-from treelr_export.readers.pipeline.symbolic import ReferenceRows, SymbolicTable
-from treelr_export.readers.pipeline.trace import Doubt, Stated, Trace, require_fitted
-from treelr_export.readers.reference import StackJudge, ensemble_judge, given_to
-from treelr_export.readers.source import Ensemble, Source
+from treelr_export.readers.pipeline.heads import TreePart, probabilities_of, read_predictor
+from treelr_export.readers.pipeline.input_columns import InputColumns, rows_for
+from treelr_export.readers.pipeline.introspect import end_of, is_library_part, is_trees, name_of, trees_in
+from treelr_export.readers.pipeline.symbolic import BoundEnsemble, Guard, ReferenceRows, SymbolicTable
+from treelr_export.readers.pipeline.trace import Assumption, Trace, checked_ensemble, require_fitted
+from treelr_export.readers.source import ReferenceOutput, Source, run_on_rows, with_every_class
 
-_STEPS_IN_FLOAT32 = "Steps: computed in float32, as the sample is"
+BY_PARTS = "its parts, each run by its library"
+_VALUES_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
-class Assembly:
-    source: Source  # judged by the parts, each run by its own library
-    doubts: tuple[Doubt, ...]
-    judged_by_owner: Callable[[Any], Source]  # the same, with scores from the user's object that holds the parts
+class Candidate:
+    """One complete way to read a model."""
+
+    source: Source
+    trace: Trace | None = None  # None for bare trees
+    assumptions: tuple[Assumption, ...] = ()
+    layout: str | None = None  # in the words of --layout; None where the model records it
+    certain: bool = True  # stated by the user or recorded by the model, rather than tried
+    missing: float | None = None  # the option that it was read with
+
+    def with_reference(self, owner: Any) -> Source:
+        """The source, checked against the user's object that holds the parts."""
+        reference, trace = self.source.reference, self.trace
+        assert isinstance(reference, PipelineReference) and trace is not None
+        table = trace.input_table(sparse=_has_steps(trace) or _absent_is_missing(trace))
+        reference = replace(reference, predict=_predictor(owner, table, trace, self.source.scorer))
+        return replace(self.source, reference=reference, checked_against=f"the {name_of(owner)}'s code")
 
 
-def ensemble_source(ensemble: Ensemble) -> Source:
-    """Trees with their own leaf values and link."""
-    if ensemble.needs_head:
-        raise needs_head(ensemble.description.partition(":")[0], ensemble.needs_head)
-    return Source(
-        scorer=ensemble.scorer,
-        reference=ensemble_judge(ensemble),
-        description=(ensemble.description,),
-        checked_against="the model itself",
-        libraries=ensemble.libraries,
-        missing=ensemble.missing,
-        named=ensemble.named,
-        absent="missing" if "xgboost" in ensemble.libraries else "zero",
-    )
-
-
-def assemble_whole(model: Any, given: Stated) -> Assembly:
-    """A model that records how its parts go together, such as a Pipeline."""
-
-    first = end_of(model, 0)
-
-    def read(trace: Trace, float32: bool) -> tuple[Reading, SymbolicTable]:
-        table = _every_input(trace, float32, matters=not is_trees(first) or library_of(first) == "xgboost")
-        return read_predictor(model, table, trace), table
-
-    def traced() -> Assembly:
-        return assemble(model, lambda: inputs_of(model, given), read, given, f"the {name_of(model)} itself")
-
-    if not is_trees(model):
-        return traced()
-    if is_ours(model) and given.missing is not None:
+def assemble_whole(model: Any, options: ReadOptions, *, traced: bool = False) -> Candidate:
+    """A model that records how its parts fit together, such as a Pipeline. Bare trees are traced only on request."""
+    if is_ours(model) and options.missing is not None:
         raise TreeLRError(f"--missing is for XGBoost, but {name_of(model)} records what is missing. Leave it out.")
-    source = model.to_source() if is_ours(model) else ensemble_source(given.fitted_on(model, None))
-    return Assembly(source, (), lambda owner: traced().judged_by_owner(owner))
+    if is_ours(model) and not traced:
+        return Candidate(model.to_source())
+    if is_trees(model) and not traced:
+        ensemble = checked_ensemble(model, None, options)
+        ensemble.require_scores()
+        return Candidate(ensemble, missing=options.missing)
+    first, trace = end_of(model, 0), Trace(options, inputs_of(model, options))
+    table = trace.input_table(sparse=not is_trees(first) or options.ensemble(first).absent == "missing")
+    return assemble(model, table, trace, f"the {name_of(model)} itself")
 
 
-def assemble(
-    last: Any,
-    new_inputs: Callable[[], InputColumns],
-    read: Callable[[Trace, bool], tuple[Reading, SymbolicTable]],
-    given: Stated,
-    checked_against: str,
-) -> Assembly:
-    """`read(trace, float32)` follows the model, and gives its reading and the table that `last` predicts from."""
-    trace, float32 = Trace(given, new_inputs()), False
-    reading, table = read(trace, float32)
-    if trace.arithmetic and given.sample is not None and given.sample.float32:
-        trace, float32 = Trace(given, new_inputs()), True
-        reading, table = read(trace, float32)
-        trace.description[_STEPS_IN_FLOAT32] = None
-    link: Link = probabilities_of(reading, end_of(last, -1))
-    scorer, kept = fold(reading, link, trace, float32=float32)
+def assemble(last: Any, table: SymbolicTable, trace: Trace, checked_against: str = BY_PARTS) -> Candidate:
+    """Finish a trace with the part that predicts, `last`, and the table that it reads."""
+    unfolded = read_predictor(last, table, trace)
+    if trace.options.float32:
+        trace.description["Steps: computed in float32, as the sample is"] = None
+    scorer, kept = fold(unfolded, probabilities_of(unfolded, end_of(last, -1)), trace)
     inputs = trace.inputs
-    voting = [part.bound for part in reading.sums if isinstance(part, Voting)]
-
-    def scores_from(model: Any, table: SymbolicTable) -> Callable[[ReferenceRows], Any]:
-        if is_trees(model):
-            return lambda batch: voting[0].ensemble.predict(given_to(voting[0], batch))
-        runnable = trace.runnable(model)
-        method = "predict_proba" if scorer.classes is not None and hasattr(model, "predict_proba") else "predict"
-        return lambda batch: getattr(runnable, method)(table.run(batch))
-
-    widest = max(len(inputs.names), trace.widest_dense, *(bound.table.width for bound in inputs.bound))
-    reference = StackJudge(
-        scorer, kept, len(inputs.names), inputs.bound, voting, reading.guards, scores_from(last, table), widest
+    reference = PipelineReference(
+        scorer=scorer,
+        kept=kept,
+        n_inputs=len(inputs.names),
+        ensembles=inputs.bound,
+        predicting=[part.bound for part in unfolded.parts if isinstance(part, TreePart)],
+        guards=unfolded.guards,
+        predict=_predictor(last, table, trace, scorer),
+        widest=max(len(inputs.names), trace.widest_dense, *(bound.table.width for bound in inputs.bound)),
     )
     missing = "; ".join(dict.fromkeys(bound.ensemble.missing for bound in inputs.bound))
-    if missing != "NaN" and not all(bound.table.is_input for bound in inputs.bound):
+    if missing != "NaN" and _has_steps(trace):
         missing += " (in what the steps give the trees)"
-    if trace.doubts:
-        checked_against = "its parts, each run by its own library"
+    checked_against = BY_PARTS if trace.assumptions else checked_against
     source = Source(
         scorer, reference, tuple(trace.description), checked_against, trace.libraries, missing, inputs.named
     )
-    if "xgboost" in trace.libraries and not trace.given.sparse:
-        alone = not scorer.terms and all(bound.table.is_input for bound in inputs.bound)
-        source = replace(source, absent="missing" if alone else "unclear")
-
-    def judged_by_owner(owner: Any) -> Source:
-        steps_first = not all(bound.table.is_input for bound in inputs.bound)
-        whole = _every_input(trace, float32, matters=steps_first or "xgboost" in trace.libraries)
-        own_judge = replace(reference, predict=scores_from(owner, whole))
-        return replace(source, reference=own_judge, checked_against=f"the {name_of(owner)}'s own code")
-
-    return Assembly(source, tuple(trace.doubts), judged_by_owner)
+    if _absent_is_missing(trace) and not trace.options.sparse:
+        source = replace(source, absent="unclear" if scorer.terms or _has_steps(trace) else "missing")
+    return Candidate(source, trace, tuple(trace.assumptions), missing=trace.options.missing)
 
 
-def _every_input(trace: Trace, float32: bool, *, matters: bool) -> SymbolicTable:
-    """The user's rows. They stay sparse only where that `matters`: to steps, and to XGBoost."""
-    sparse = trace.given.sparse and matters
-    return trace.inputs.table(range(len(trace.inputs.names)), sparse=sparse, float32=float32)
-
-
-def inputs_of(part: Any, given: Stated) -> InputColumns:
+def inputs_of(part: Any, options: ReadOptions) -> InputColumns:
     """The columns that a part was fitted on."""
     first = end_of(part, 0)
     while isinstance(first, FeatureUnion):
@@ -138,7 +100,7 @@ def inputs_of(part: Any, given: Stated) -> InputColumns:
             break
         first = end_of(members[0], 0)
     if is_trees(first):
-        ensemble = given.ensemble(first)
+        ensemble = options.ensemble(first)
         return InputColumns([column.name for column in ensemble.scorer.columns], named=ensemble.named)
     if is_library_part(first):
         require_fitted(first)
@@ -146,7 +108,90 @@ def inputs_of(part: Any, given: Stated) -> InputColumns:
         names = getattr(first, "feature_names_in_", None)
         return InputColumns(column_names(names, n_columns), named=names is not None)
     for trees in trees_in(first):  # a step that records nothing passes its input to the trees that it holds
-        return inputs_of(trees, given)
+        return inputs_of(trees, options)
     raise TreeLRError(
         f"The first step, {name_of(first)}, does not record its columns. Use scikit-learn's own steps, fitted."
     )
+
+
+@dataclass(frozen=True, eq=False)
+class PipelineReference:
+    """Runs the user's objects on rows. The conversion only picks the rows to leave out, where Python would raise."""
+
+    scorer: Scorer
+    kept: list[int]  # the position of each of the scorer's columns among the model's inputs
+    n_inputs: int
+    ensembles: Sequence[BoundEnsemble]
+    predicting: Sequence[BoundEnsemble]  # those that predict, rather than only give leaves
+    guards: Sequence[Guard]
+    predict: Callable[[ReferenceRows], Any]
+    widest: int  # the most columns that a dense step is given
+
+    def __call__(self, rows: Rows) -> ReferenceOutput:
+        size = max(_VALUES_AT_ONCE // max(self.widest, 1), 16)
+        outputs = [self._run(self._batch(rows[start : start + size])) for start in range(0, max(len(rows), 1), size)]
+        leaves = [output.leaves for output in outputs if output.leaves is not None]
+        return ReferenceOutput(
+            scores=np.concatenate([output.scores for output in outputs]),
+            leaves=np.concatenate(leaves) if len(leaves) == len(outputs) else None,
+            scored=np.concatenate([output.scored for output in outputs]),
+            routed=np.concatenate([output.routed for output in outputs]),
+        )
+
+    def _batch(self, rows: Rows) -> ReferenceRows:
+        matrix = np.zeros((len(rows), self.n_inputs))
+        matrix[:, self.kept] = encode(self.scorer.columns, rows)
+        text = [self.kept[index] for index in positions(self.scorer.columns)[1]]
+        return ReferenceRows(matrix, dict(zip(text, rows.text.T, strict=True)))
+
+    def _run(self, batch: ReferenceRows) -> ReferenceOutput:
+        def run(function: Callable[[ReferenceRows], Any], wanted: Bools) -> tuple[Array, Bools]:
+            return run_on_rows(lambda indices: function(batch[indices]), batch.matrix, wanted)
+
+        scorable, routed = _passing(self.guards, batch), np.ones(len(batch), np.bool_)
+        for bound in self.ensembles:
+            ensemble = bound.ensemble
+            rows = rows_for(ensemble.scorer.columns, bound.table, batch)
+            routable = _passing(bound.table.guards, batch) & ensemble.can_apply(rows)
+            batch.leaves[bound], reached = run(partial(leaves_of, bound), routable)
+            routed &= reached
+            scorable &= ensemble.can_predict(rows) if bound in self.predicting else reached
+        scores, scored = run(self.predict, scorable)
+        n_trees = self.scorer.forest.n_trees
+        ids = np.hstack(list(batch.leaves.values())) if routed.any() else np.zeros((len(batch), n_trees), np.int64)
+        leaves = ids if ids.shape[1] == n_trees else None
+        return ReferenceOutput(with_every_class(scores, self.scorer), leaves, scored, routed)
+
+
+def leaves_of(bound: BoundEnsemble, batch: ReferenceRows) -> Ints:
+    return batch.leaves[bound] if bound in batch.leaves else bound.ensemble.apply(_input_of(bound, batch))
+
+
+def _input_of(bound: BoundEnsemble, batch: ReferenceRows) -> Any:
+    """An ensemble's input, from the user's steps."""
+    ensemble, table = bound.ensemble, bound.table
+    return ensemble.native(rows_for(ensemble.scorer.columns, table, batch)) if table.is_input else table.run(batch)
+
+
+def _predictor(model: Any, table: SymbolicTable, trace: Trace, scorer: Scorer) -> Callable[[ReferenceRows], Any]:
+    if is_trees(model):
+        bound = trace.inputs.bound[-1]
+        return lambda batch: bound.ensemble.predict(_input_of(bound, batch))
+    runnable = trace.runnable(model)
+    method = "predict_proba" if scorer.classes is not None and hasattr(model, "predict_proba") else "predict"
+    return lambda batch: getattr(runnable, method)(table.run(batch))
+
+
+def _passing(guards: Sequence[Guard], batch: ReferenceRows) -> Bools:
+    passed = np.ones(len(batch), np.bool_)
+    for guard in guards:
+        passed &= guard(batch)
+    return passed
+
+
+def _has_steps(trace: Trace) -> bool:
+    return not all(bound.table.is_input for bound in trace.inputs.bound)
+
+
+def _absent_is_missing(trace: Trace) -> bool:
+    return any(bound.ensemble.absent == "missing" for bound in trace.inputs.bound)

@@ -1,4 +1,4 @@
-"""Fold a reading into one Scorer on the input columns: weights of leaves into the leaves, and the rest into terms."""
+"""Fold a model into one Scorer on the input columns: weights of leaves into the leaves, and the rest into terms."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,68 +8,68 @@ import numpy as np
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Dtype, Floats
 from treelr_export.model.columns import UNSEEN
-from treelr_export.model.forest import Forest, concat
+from treelr_export.model.evaluate import term_margins
+from treelr_export.model.forest import NO_INTERVAL, Forest, concat
 from treelr_export.model.link import Link
-from treelr_export.model.scorer import CategoryTerm, Scorer, Term
-from treelr_export.readers.pipeline.derived import CategoryMap, Derived, Number
-from treelr_export.readers.pipeline.heads import Reading, Voting, Weighted
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
+from treelr_export.readers.pipeline.derived import CategoryMap, Derived, Line, Number, find_keys
+from treelr_export.readers.pipeline.heads import LinearPart, TreePart, UnfoldedModel
 from treelr_export.readers.pipeline.input_columns import InputColumns
 from treelr_export.readers.pipeline.pullback import pull_back
 from treelr_export.readers.pipeline.symbolic import Block, BoundEnsemble, CategoryStates, width_of
-from treelr_export.readers.pipeline.terms import category_term, moved_terms, number_term
 from treelr_export.readers.pipeline.trace import Trace
 
 
-def fold(reading: Reading, link: Link, trace: Trace, *, float32: bool) -> tuple[Scorer, list[int]]:
-    """The scorer, and the position of each of its columns among the inputs. `float32` if the steps compute in it."""
-    inputs, n_margins = trace.inputs, len(reading.bias)
+def fold(unfolded: UnfoldedModel, link: Link, trace: Trace) -> tuple[Scorer, list[int]]:
+    """The scorer, and the position of each of its columns among the inputs."""
+    inputs, n_margins = trace.inputs, len(unfolded.bias)
     if not inputs.bound:
         raise TreeLRError("The model holds no trees. Save the trees with it, as a Pipeline or as a tuple of the parts.")
-    bias, terms = reading.bias.copy(), list[Term]()
+    bias, terms = unfolded.bias.copy(), list[Term]()
     values = {bound: np.zeros((0, 0)) for bound in inputs.bound}
-    for block, weights in _weights_by_block(reading, n_margins):
+    for block, weights in _weights_by_block(unfolded, n_margins):
         if isinstance(block, Number):
-            number, constant = number_term(block, weights[0], inputs)
+            number, constant = _number_term(block, weights[0], inputs)
             terms.append(number)
             bias += constant
             continue
         by_state, constant = block.times(weights)
         bias += constant
         if isinstance(block.states, CategoryStates):
-            terms.append(category_term(block.states, by_state, inputs))
+            terms.append(_category_term(block.states, by_state, inputs))
         else:
             bound = block.states.bound
             if not values[bound].size:
                 values[bound] = np.zeros((bound.forest.n_leaves, n_margins))
             values[bound][block.states.span] += by_state
-    first = {part.bound: part.first for part in reading.sums if isinstance(part, Voting)}
-    forests = [_valued(_on_inputs(bound, inputs), values[bound], first.get(bound)) for bound in inputs.bound]
+    first = {part.bound: part.first for part in unfolded.parts if isinstance(part, TreePart)}
+    forests = [_with_leaf_values(_on_inputs(bound, inputs), values[bound], first.get(bound)) for bound in inputs.bound]
     for bound, start in first.items():
         for term in bound.ensemble.scorer.terms:
-            moved, offset = moved_terms(_widened(term, start, n_margins), _read(bound, term.column, inputs), inputs)
+            moved, offset = _moved_terms(_widened(term, start, n_margins), _read(bound, term.column, inputs), inputs)
             terms += moved
             bias += offset
     scorer = Scorer(
-        columns=tuple(inputs.column(place) for place in range(len(inputs.names))),
+        columns=tuple(inputs.column(index) for index in range(len(inputs.names))),
         forest=concat(forests, n_margins),
         bias=bias,
         link=link,
-        classes=reading.classes,
-        dtype="float32" if float32 else _dtype(trace, terms),
+        classes=unfolded.classes,
+        dtype="float32" if trace.options.float32 else _dtype(trace, terms),
         terms=tuple(terms),
     )
     return _without_dropped_columns(scorer, inputs)
 
 
-def _weights_by_block(reading: Reading, n_margins: int) -> Iterator[tuple[Block, Floats]]:
+def _weights_by_block(unfolded: UnfoldedModel, n_margins: int) -> Iterator[tuple[Block, Floats]]:
     """Each block that a head reads, with its weights for every margin. Heads that share a block are summed."""
     weights: dict[Block, Floats] = {}
-    for part in reading.sums:
-        if isinstance(part, Weighted):
+    for part in unfolded.parts:
+        if isinstance(part, LinearPart):
             for start, block in part.table.blocks_with_offsets():
-                some = part.weights[start : start + width_of(block)]
-                whole = weights.setdefault(block, np.zeros((len(some), n_margins)))
-                whole[:, part.first : part.first + some.shape[1]] += some
+                of_block = part.weights[start : start + width_of(block)]
+                total = weights.setdefault(block, np.zeros((len(of_block), n_margins)))
+                total[:, part.first : part.first + of_block.shape[1]] += of_block
     yield from weights.items()
 
 
@@ -79,11 +79,11 @@ def _on_inputs(bound: BoundEnsemble, inputs: InputColumns) -> Forest:
 
 def _read(bound: BoundEnsemble, column: int, inputs: InputColumns) -> Derived:
     """One of an ensemble's columns. A text column's codes there are not always the graph's."""
-    derived, labels = bound.table.derived(column), bound.ensemble.scorer.columns[column].categories
-    if labels is None:
+    derived, categories = bound.table.derived(column), bound.ensemble.scorer.columns[column].categories
+    if categories is None:
         return derived
     assert isinstance(derived, Number)
-    codes = inputs.read_as_text(derived.column, labels)
+    codes = inputs.read_as_text(derived.column, categories)
     if derived.is_raw and np.array_equal(codes, np.arange(len(codes))):
         more = len(inputs.codes[derived.column]) > len(codes)
         return derived.replacing(len(codes), np.inf, UNSEEN) if more else derived
@@ -91,8 +91,8 @@ def _read(bound: BoundEnsemble, column: int, inputs: InputColumns) -> Derived:
     return CategoryMap(derived, codes[order], np.concatenate([order, [UNSEEN, np.nan]]))
 
 
-def _valued(forest: Forest, values: Floats, first: int | None) -> Forest:
-    """The trees with their own values from margin `first` on, or else with the margins of `values` that are used."""
+def _with_leaf_values(forest: Forest, values: Floats, first: int | None) -> Forest:
+    """The trees with their leaf values from margin `first` on, or else with the margins of `values` that are used."""
     if first is not None:
         assert not values.size
         return forest.with_values(forest.values, forest.first_output + first)
@@ -108,8 +108,7 @@ def _widened(term: Term, first: int, n_margins: int) -> Term:
     def wide(weights: Floats) -> Floats:
         return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(first, n_margins - first - weights.shape[-1])])
 
-    term = replace(term, weights=wide(term.weights), if_missing=wide(term.if_missing))
-    return replace(term, if_unseen=wide(term.if_unseen)) if isinstance(term, CategoryTerm) else term
+    return term.map(wide)
 
 
 def _dtype(trace: Trace, terms: Sequence[Term]) -> Dtype:
@@ -124,14 +123,16 @@ def _without_dropped_columns(scorer: Scorer, inputs: InputColumns) -> tuple[Scor
     read = {term.column for term in scorer.terms} | {_column_of(block) for block in blocks} | inputs.typed
     if not inputs.named or len(read) == len(scorer.columns):
         return scorer, list(range(len(scorer.columns)))
-    place = {column: place for place, column in enumerate(sorted(read))}
-    features = tuple(replace(feature, column=place[feature.column]) for feature in scorer.forest.features)
-    return replace(
+    kept = sorted(read)
+    new_index = {column: index for index, column in enumerate(kept)}
+    features = tuple(replace(feature, column=new_index[feature.column]) for feature in scorer.forest.features)
+    narrowed = replace(
         scorer,
-        columns=tuple(scorer.columns[column] for column in place),
+        columns=tuple(scorer.columns[column] for column in kept),
         forest=replace(scorer.forest, features=features),
-        terms=tuple(replace(term, column=place[term.column]) for term in scorer.terms),
-    ), list(place)
+        terms=tuple(replace(term, column=new_index[term.column]) for term in scorer.terms),
+    )
+    return narrowed, kept
 
 
 def _column_of(block: Block) -> int:
@@ -139,3 +140,67 @@ def _column_of(block: Block) -> int:
         return block.column
     assert isinstance(block.states, CategoryStates)
     return block.states.source.column
+
+
+def _number_term(column: Number, weights: Floats, inputs: InputColumns) -> tuple[NumberTerm, Floats]:
+    """The term for `column * weights`, and a constant to add with it."""
+    inputs.read_as_number(column.column)
+    if isinstance(column.line, str):
+        raise _not_linear(column, inputs)
+    missing, value = _one_kind_of_missing(column, inputs)
+    slope, offset, low, high = column.line
+    term = NumberTerm(column.column, slope * weights, (value - offset) * weights, missing, (low, high))
+    return term, offset * weights
+
+
+def _category_term(states: CategoryStates, weights: Floats, inputs: InputColumns) -> Term:
+    """The term that adds each state's row of `weights`."""
+    source = states.source
+    if not len(states.keys) and source.column not in inputs.codes and not weights[0].any():  # a missing indicator
+        missing, value = _one_kind_of_missing(source, inputs)
+        inputs.read_as_number(source.column)
+        return NumberTerm(source.column, weights[0], weights[int(np.isnan(value))], missing, (0.0, 0.0))
+    if source.steps or any(hole.low != hole.high for hole in source.holes):
+        raise _not_linear(source, inputs)
+    keys = np.union1d(states.keys, [hole.low for hole in source.holes])
+    rows = weights[find_keys(states.keys, source(np.append(keys, np.nan)))]
+    return CategoryTerm(source.column, keys, rows[:-1], weights[-2], rows[-1])
+
+
+def _moved_terms(term: Term, column: Derived, inputs: InputColumns) -> tuple[list[Term], Floats | float]:
+    """A term of one of our estimators, which reads `column`, as terms on the input and a constant."""
+    if isinstance(column, CategoryMap):
+        states = CategoryStates(column.source, column.keys)
+        return [_category_term(states, term_margins(term, column.values), inputs)], 0.0
+    if column.is_raw:
+        return [replace(term, column=column.column)], 0.0
+    if isinstance(term, CategoryTerm):
+        weights = np.vstack([term.weights, term.if_unseen, term.if_missing])
+        points = replace(column, holes=tuple(hole for hole in column.holes if hole.high < np.inf))
+        return [_category_term(CategoryStates(points, term.categories), weights, inputs)], 0.0
+    marked = column if term.missing == NO_INTERVAL else column.replacing(*term.missing, np.nan)
+    clipped = marked.then(lambda x: np.clip(x, *term.bounds), Line(1.0, 0.0, *term.bounds))
+    moved, constant = _number_term(clipped, term.weights, inputs)
+    stays_missing = np.isnan(_one_kind_of_missing(clipped, inputs)[1])
+    return [replace(moved, if_missing=term.if_missing - constant) if stays_missing else moved], constant
+
+
+def _one_kind_of_missing(column: Number, inputs: InputColumns) -> tuple[tuple[float, float], float]:
+    """The interval that counts as NaN does, and their value."""
+    if not column.holes:
+        return NO_INTERVAL, column.if_nan
+    (low, high, value), *others = column.holes
+    if others or not np.array_equal(value, column.if_nan, equal_nan=True):
+        raise TreeLRError(
+            f"The head reads column {inputs.names[column.column]!r} with more than one marker for a missing value, "
+            "but the graph takes NaN and one other, filled alike. Replace the markers with NaN and refit."
+        )
+    return (float(low), float(high)), value
+
+
+def _not_linear(column: Number, inputs: InputColumns) -> TreeLRError:
+    step = column.line if isinstance(column.line, str) else "a scaler and an encoder"
+    return TreeLRError(
+        f"The head reads column {inputs.names[column.column]!r} through {step}. Beside the leaves, the graph takes "
+        "numbers (scaled, clipped or imputed) and categories. Compute that column before the model, and refit."
+    )

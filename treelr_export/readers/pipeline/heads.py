@@ -1,4 +1,4 @@
-"""Read the last step of a model: trees with their own values, a linear head, and the wrappers around either."""
+"""Read the last step of a model: trees with their leaf values, a linear head, and the wrappers around either."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from treelr_export.model.link import IDENTITY, LOGISTIC, ONE_VS_REST, SOFTMAX, A
 from treelr_export.model.scorer import ClassLabel
 from treelr_export.readers.ensembles.checks import release, require
 from treelr_export.readers.ensembles.outputs import class_labels, scaled
-from treelr_export.readers.pipeline.introspect import end_of, is_linear, is_trees, library_of, name_of, steps_of, unwrap
+from treelr_export.readers.pipeline.introspect import is_linear, is_trees, name_of, steps_of, unwrap
 from treelr_export.readers.pipeline.steps.transform import through
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, Guard, SymbolicTable
 from treelr_export.readers.pipeline.trace import Trace, require_fitted
@@ -31,7 +31,7 @@ _PROBABILITIES_FIRST = release(sklearn) >= (1, 10)
 
 
 @dataclass(frozen=True, eq=False)
-class Weighted:
+class LinearPart:
     """A table times a head's weights, added to the margins from `first` on."""
 
     table: SymbolicTable
@@ -40,18 +40,18 @@ class Weighted:
 
 
 @dataclass(frozen=True, eq=False)
-class Voting:
-    """Trees that add their own leaf values to the margins from `first` on."""
+class TreePart:
+    """Trees that add their leaf values to the margins from `first` on."""
 
     bound: BoundEnsemble
     first: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class UnfoldedModel:
     """A model before folding. `link` and `decision` take its margins to `predict_proba` and `decision_function`."""
 
-    sums: tuple[Weighted | Voting, ...]
+    parts: tuple[LinearPart | TreePart, ...]
     bias: Floats
     link: Link | None  # None where a classifier gives no probabilities
     decision: Link | None
@@ -59,7 +59,7 @@ class Reading:
     guards: tuple[Guard, ...]
 
 
-def read_predictor(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
+def read_predictor(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
     model = unwrap(model)
     if isinstance(model, Pipeline) and (steps := steps_of(model)):
         return read_predictor(steps[-1], through(steps[:-1], table, trace), trace)
@@ -82,34 +82,27 @@ def read_predictor(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
     )
 
 
-def probabilities_of(reading: Reading, model: Any) -> Link:
-    if reading.link is None:
+def probabilities_of(unfolded: UnfoldedModel, model: Any) -> Link:
+    if unfolded.link is None:
         raise TreeLRError(
             f"The {name_of(model)} gives no probabilities. Use a head that does, such as LogisticRegression or "
             "SGDClassifier(loss='log_loss'), or wrap it in CalibratedClassifierCV."
         )
-    return reading.link
+    return unfolded.link
 
 
-def _trees(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
-    bound = trace.place(model, table)
+def _trees(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
+    bound = trace.bind(model, table)
     scorer = bound.ensemble.scorer
-    if bound.ensemble.needs_head:
-        raise needs_head(name_of(model), bound.ensemble.needs_head)
+    bound.ensemble.require_scores()
     decision = IDENTITY if hasattr(model, "decision_function") else None
-    return Reading((Voting(bound),), scorer.bias, scorer.link, decision, scorer.classes, table.guards)
+    return UnfoldedModel((TreePart(bound),), scorer.bias, scorer.link, decision, scorer.classes, table.guards)
 
 
-def needs_head(name: str, why: str) -> TreeLRError:
-    return TreeLRError(
-        f"The {name} cannot be exported alone: {why}. Its leaves can: save it with a linear head fitted on them."
-    )
-
-
-def _linear(head: Any, table: SymbolicTable, trace: Trace) -> Reading:
+def _linear(head: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
     trace.visit(head, table)
     if not hasattr(head, "coef_"):
-        raise TreeLRError(f"The {name_of(head)} has no coefficients of its own. Export the linear model inside it.")
+        raise TreeLRError(f"The {name_of(head)} has no coefficients. Export the linear model inside it.")
     coef = head.coef_.toarray() if sparse.issparse(head.coef_) else head.coef_
     weights = np.atleast_2d(np.asarray(coef, np.float64)).T
     require(len(weights) == table.width, f"the {name_of(head)}'s coefficients do not fit its columns")
@@ -121,7 +114,7 @@ def _linear(head: Any, table: SymbolicTable, trace: Trace) -> Reading:
         require(len(bias) == n_margins, f"the {name_of(head)}'s coefficients do not fit its classes")
     trace.note(head, f"{np.count_nonzero(weights):,} of {weights.size:,} weights in use")
     guards = (*table.guards, table.finite(allow_nan=False))
-    return Reading((Weighted(table, weights),), bias, _linear_link(head, len(bias)), IDENTITY, classes, guards)
+    return UnfoldedModel((LinearPart(table, weights),), bias, _linear_link(head, len(bias)), IDENTITY, classes, guards)
 
 
 def _linear_link(head: Any, n_margins: int) -> Link | None:
@@ -140,7 +133,7 @@ def _linear_link(head: Any, n_margins: int) -> Link | None:
     return ONE_VS_REST if style == "ovr" or head.solver == "liblinear" else SOFTMAX
 
 
-def _one_vs_rest(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
+def _one_vs_rest(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
     require_fitted(model)
     if model.multilabel_:
         raise TreeLRError("The OneVsRestClassifier predicts several labels a row. Export each of its estimators_.")
@@ -155,7 +148,7 @@ def _one_vs_rest(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
     return replace(joined, link=None if link is None else (*link, "normalize"), decision=decision)
 
 
-def _calibrated(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
+def _calibrated(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
     require_fitted(model)
     classes, folds = class_labels(model.classes_), model.calibrated_classifiers_
     members = [read_predictor(fold.estimator, table, trace) for fold in folds]
@@ -169,7 +162,7 @@ def _calibrated(model: Any, table: SymbolicTable, trace: Trace) -> Reading:
     return replace(_join(members, classes), link=link)
 
 
-def _calibration(fold: Any, member: Reading, classes: tuple[ClassLabel, ...]) -> Link:
+def _calibration(fold: Any, member: UnfoldedModel, classes: tuple[ClassLabel, ...]) -> Link:
     """From one fold's margins to its calibrated probabilities."""
     binary, calibrators = len(classes) == 2, fold.calibrators
     if member.classes != classes:
@@ -178,16 +171,19 @@ def _calibration(fold: Any, member: Reading, classes: tuple[ClassLabel, ...]) ->
             "fewer of them, and refit."
         )
     response = None if _PROBABILITIES_FIRST and member.link is not None else member.decision
-    log = _clipped_log(fold.estimator) if _PROBABILITIES_FIRST and response is None else None
+    log = _clipped_log(member) if _PROBABILITIES_FIRST and response is None else None
     if fold.method == "temperature" and log:
         return (*probabilities_of(member, fold.estimator), log, *scaled(calibrators[0].beta_, len(classes)), "softmax")
     if fold.method == "temperature":
         return _temperature(float(calibrators[0].beta_), member, fold.estimator)
     if fold.method == "sigmoid" and log:
         # The sum of the other classes is 1 - p, and unlike it is exactly 0 where every tree agrees.
-        own = np.eye(len(classes))[:, int(binary) :]
-        pairs, difference = np.hstack([own, 1 - own]), np.vstack([np.eye(own.shape[1]), -np.eye(own.shape[1])])
-        logit = Affine(pairs, np.zeros(pairs.shape[1])), log, Affine(difference, np.zeros(own.shape[1]))
+        selector = np.eye(len(classes))[:, int(binary) :]
+        pairs, difference = (
+            np.hstack([selector, 1 - selector]),
+            np.vstack([np.eye(selector.shape[1]), -np.eye(selector.shape[1])]),
+        )
+        logit = Affine(pairs, np.zeros(pairs.shape[1])), log, Affine(difference, np.zeros(selector.shape[1]))
         response = probabilities_of(member, fold.estimator) + logit
     elif response is None:
         response = probabilities_of(member, fold.estimator)
@@ -201,14 +197,14 @@ def _calibration(fold: Any, member: Reading, classes: tuple[ClassLabel, ...]) ->
     return (*response, "complement" if binary else "normalize")
 
 
-def _clipped_log(estimator: Any) -> Log:
+def _clipped_log(member: UnfoldedModel) -> Log:
     """scikit-learn keeps probabilities away from 0 and 1 by the precision of their type."""
-    last = end_of(estimator, -1)
-    gap = float(np.finfo(np.float32 if is_trees(last) and library_of(last) == "xgboost" else np.float64).eps)
-    return Log(gap, 1 - gap)
+    first = member.parts[0]
+    eps = float(np.finfo(first.bound.ensemble.output_dtype if isinstance(first, TreePart) else "float64").eps)
+    return Log(eps, 1 - eps)
 
 
-def _temperature(beta: float, member: Reading, estimator: Any) -> Link:
+def _temperature(beta: float, member: UnfoldedModel, estimator: Any) -> Link:
     n_classes = len(member.classes or ())
     ending = LOGISTIC if n_classes == 2 else SOFTMAX
     if member.decision is not None:  # two classes get the logits -d and d
@@ -227,23 +223,23 @@ def _positive(link: Link) -> Link:
     return link[:-1] if link[-1:] == ("complement",) else (*link, Affine(np.array([[0.0], [1.0]]), np.zeros(1)))
 
 
-def _branches(members: Sequence[Reading], links: Sequence[Link | None]) -> Link | None:
-    known = [link for link in links if link is not None]
-    if len(known) < len(links):
+def _branches(members: Sequence[UnfoldedModel], links: Sequence[Link | None]) -> Link | None:
+    present = [link for link in links if link is not None]
+    if len(present) < len(links):
         return None
-    if len(known) == 1 or all(link in (IDENTITY, ("sigmoid",)) and link == known[0] for link in known):
-        return known[0]
-    return (Branches(tuple(len(member.bias) for member in members), tuple(known)),)
+    if len(present) == 1 or all(link in (IDENTITY, ("sigmoid",)) and link == present[0] for link in present):
+        return present[0]
+    return (Branches(tuple(len(member.bias) for member in members), tuple(present)),)
 
 
-def _join(members: Sequence[Reading], classes: tuple[ClassLabel, ...]) -> Reading:
+def _join(members: Sequence[UnfoldedModel], classes: tuple[ClassLabel, ...]) -> UnfoldedModel:
     """Several models with their margins side by side, and as yet no link."""
     firsts = offsets(np.array([len(member.bias) for member in members])).tolist()
-    return Reading(
-        sums=tuple(
+    return UnfoldedModel(
+        parts=tuple(
             replace(part, first=part.first + first)
             for member, first in zip(members, firsts, strict=False)
-            for part in member.sums
+            for part in member.parts
         ),
         bias=np.concatenate([member.bias for member in members]),
         link=None,

@@ -1,4 +1,4 @@
-"""The model's input columns. Which are text, and with what labels, is learnt from the steps that read them."""
+"""The model's input columns. Which are text, and with what categories, is learned from the steps that read them."""
 
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
@@ -17,86 +17,86 @@ from treelr_export.readers.pipeline.symbolic import BoundEnsemble, ReferenceRows
 _EXACT_INTEGERS = 2**53
 
 
-def is_blank(label: object) -> bool:
-    """Whether a label is one of the ways to spell a missing cell."""
-    return label is None or label is pd.NA or label == "" or label != label
+def is_missing_category(category: object) -> bool:
+    """Whether a category is one of the ways to spell a missing value."""
+    return category is None or category is pd.NA or category == "" or category != category
 
 
 class InputColumns:
     def __init__(self, names: Sequence[str], *, named: bool) -> None:
         self.names, self.named = list(names), named
-        self.codes: dict[int, dict[str, int]] = {}  # each text column's labels; a code never changes
+        self.codes: dict[int, dict[str, int]] = {}  # each text column's categories; a code never changes
         self.bound: list[BoundEnsemble] = []
         self.objects: set[int] = set()  # an encoder of Python objects raises when it is given floats
         self._numeric: set[int] = set()
-        self._integers: set[int] = set()  # text columns whose labels are integers in Python
-        self._blank: dict[int, Any] = {}  # how a missing cell was spelled in training
-        self._one_blank: set[int] = set()  # columns whose blanks an imputer turns into one spelling
-        self._places = {name: place for place, name in enumerate(self.names)}
+        self._integers: set[int] = set()  # text columns whose categories are integers in Python
+        self._missing_spelling: dict[int, Any] = {}  # how a missing value was spelled in training
+        self._unified_missing: set[int] = set()  # columns whose missing values an imputer turns into one spelling
+        self._index_by_name = {name: index for index, name in enumerate(self.names)}
 
     @property
     def typed(self) -> set[int]:
         """The columns that some part reads as numbers or as text."""
         return self._numeric | set(self.codes)
 
-    def place_of(self, name: str) -> int:
+    def index_of(self, name: str) -> int:
         """A column's position. A new name becomes a further input."""
-        if name not in self._places:
-            self._places[name] = len(self.names)
+        if name not in self._index_by_name:
+            self._index_by_name[name] = len(self.names)
             self.names.append(name)
-        return self._places[name]
+        return self._index_by_name[name]
 
-    def column(self, place: int) -> Column:
-        return Column(self.names[place], tuple(self.codes[place]) if place in self.codes else None)
+    def column(self, index: int) -> Column:
+        return Column(self.names[index], tuple(self.codes[index]) if index in self.codes else None)
 
     def read_as_number(self, column: int) -> None:
         self._numeric.add(column)
         self._check_kind(column)
 
-    def read_as_text(self, column: int, labels: Iterable[str]) -> Floats:
-        """The labels' codes."""
+    def read_as_text(self, column: int, categories: Iterable[str]) -> Floats:
+        """The categories' codes."""
         codes = self.codes.setdefault(column, {})
         self._check_kind(column)
-        return np.array([codes.setdefault(label, len(codes)) for label in labels], np.float64)
+        return np.array([codes.setdefault(category, len(codes)) for category in categories], np.float64)
 
-    def keys(self, source: Number, labels: Array) -> Floats:
-        """What `source` holds for each of a step's labels: the number itself, a text's code, or NaN for a blank."""
+    def keys(self, source: Number, categories: Array) -> Floats:
+        """What `source` holds for each of a step's categories: the number itself, a text's code, or NaN for a missing one."""
         column = source.column
-        if labels.dtype.kind not in "biufOU":
-            raise self._unsupported(column, str(labels.dtype))
-        blank = np.array([is_blank(label) for label in labels.tolist()], np.bool_)
-        for label in labels[blank]:
-            self.spell_blank(column, label)
-        keys, named = np.full(len(labels), np.nan), labels[~blank].tolist()
+        if categories.dtype.kind not in "biufOU":
+            raise self._unsupported(column, str(categories.dtype))
+        missing = np.array([is_missing_category(category) for category in categories.tolist()], np.bool_)
+        for category in categories[missing]:
+            self.note_missing_spelling(column, category)
+        keys, named = np.full(len(categories), np.nan), categories[~missing].tolist()
         kinds = set(map(type, named))
         integers = all(issubclass(kind, Integral) for kind in kinds)
         if named and all(issubclass(kind, str) for kind in kinds):
-            keys[~blank] = self.read_as_text(column, map(str, named))
+            keys[~missing] = self.read_as_text(column, map(str, named))
         elif named and integers and source.is_raw and self._needs_text(column, named):
             self._integers.add(column)
-            keys[~blank] = self.read_as_text(column, map(str, named))
+            keys[~missing] = self.read_as_text(column, map(str, named))
         elif all(issubclass(kind, Real | np.bool_) for kind in kinds):
-            keys[~blank] = named
+            keys[~missing] = named
             if named:
                 self.read_as_number(column)
         else:
             raise self._unsupported(column, " and ".join(sorted(kind.__name__ for kind in kinds)))
         return keys
 
-    def spell_blank(self, column: int, spelling: Any) -> None:
-        """Note how a step knows a missing cell of this column."""
-        known = self._blank.setdefault(column, spelling)
+    def note_missing_spelling(self, column: int, spelling: Any) -> None:
+        """Note how a step knows a missing value of this column."""
+        known = self._missing_spelling.setdefault(column, spelling)
         alike = str(known) == str(spelling) or "<NA>" in (str(known), str(spelling))
-        if not alike and column not in self._one_blank:
+        if not alike and column not in self._unified_missing:
             raise TreeLRError(
                 f"The model tells {known!r} from {spelling!r} in column {self.names[column]!r}, but the graph takes "
-                "both as a missing cell. Replace both with NaN, or one with a name such as 'none', and refit."
+                "both as a missing value. Replace both with NaN, or one with a name such as 'none', and refit."
             )
 
     def fill_key(self, source: Number, fill: Array) -> float:
         """The key of an imputer's one fill value."""
-        if is_blank(fill[0]):
-            self._one_blank.add(source.column)
+        if is_missing_category(fill[0]):
+            self._unified_missing.add(source.column)
         return float(self.keys(source, fill)[0])
 
     def table(self, columns: Sequence[int], *, sparse: bool, float32: bool, for_trees: bool = True) -> SymbolicTable:
@@ -105,7 +105,9 @@ class InputColumns:
         def run(batch: ReferenceRows) -> Any:
             with np.errstate(over="ignore"):
                 numbers = batch.matrix[:, list(columns)].astype(np.float32 if float32 else np.float64)
-            others = {column: self._labels(column, batch.text[column]) for column in columns if column in batch.text}
+            others = {
+                column: self._text_series(column, batch.text[column]) for column in columns if column in batch.text
+            }
             for column in self.objects.intersection(columns) - others.keys():
                 others[column] = pd.Series(batch.matrix[:, column], dtype=object)
             for bound in self.bound if for_trees else ():
@@ -116,21 +118,21 @@ class InputColumns:
         return SymbolicTable(blocks, run, sparse=(sparse and not self.named) or None, float32=float32, is_input=True)
 
     def _native(self, numbers: Array, columns: Sequence[int], others: dict[int, Any], as_sparse: bool) -> Any:
-        """The columns as the user's own code would pass them: a frame, an array or a sparse matrix."""
+        """The columns as the user's code would pass them: a frame, an array or a sparse matrix."""
         if not self.named and others.keys().isdisjoint(columns):
             return sparse.csr_matrix(numbers) if as_sparse else numbers
         frame = pd.DataFrame(numbers, columns=[self.names[column] for column in columns] if self.named else None)
-        for place, column in enumerate(columns):
+        for index, column in enumerate(columns):
             if column in others:
-                frame.isetitem(place, others[column])
+                frame.isetitem(index, others[column])
         return frame
 
-    def _labels(self, column: int, cells: Array) -> Any:
-        labels = cells.astype(object)
+    def _text_series(self, column: int, values: Array) -> Any:
+        categories = values.astype(object)
         if column in self._integers:
-            labels[:] = [int(cell) if cell.removeprefix("-").isdecimal() else cell for cell in cells]
-        labels[cells == ""] = self._blank.get(column, np.nan)
-        return pd.Series(labels, dtype=object)
+            categories[:] = [int(value) if value.removeprefix("-").isdecimal() else value for value in values]
+        categories[values == ""] = self._missing_spelling.get(column, np.nan)
+        return pd.Series(categories, dtype=object)
 
     def _needs_text(self, column: int, integers: list[int]) -> bool:
         return column in self.codes or max(map(abs, integers)) >= _EXACT_INTEGERS
@@ -144,7 +146,7 @@ class InputColumns:
 
     def _unsupported(self, column: int, kind: str) -> TreeLRError:
         return TreeLRError(
-            f"Column {self.names[column]!r} has labels of type {kind}, but the graph takes only numbers and text. "
+            f"Column {self.names[column]!r} has categories of type {kind}, but the graph takes only numbers and text. "
             "Convert the column to one of those and refit."
         )
 
@@ -153,17 +155,16 @@ def rows_for(columns: Sequence[Column], table: SymbolicTable, batch: ReferenceRo
     """What an ensemble would be given, apart from one-hot and other safe columns, which are left at zero."""
     numeric, text = positions(columns)
     matrix = np.zeros((len(batch), len(columns)))
-    for place, values in table.unsafe_columns(batch):
-        matrix[:, place] = values
-    cells = np.empty((len(batch), len(text)), object)
-    for index, place in enumerate(text):
-        source = table.derived(place)
-        cells[:, index] = batch.text[source.column]
-    return Rows(matrix[:, numeric] if text else matrix, cells)
+    for index, values in table.unsafe_columns(batch):
+        matrix[:, index] = values
+    strings = np.empty((len(batch), len(text)), object)
+    for position, index in enumerate(text):
+        strings[:, position] = batch.text[table.derived(index).column]
+    return Rows(matrix[:, numeric] if text else matrix, strings)
 
 
 def _categories(bound: BoundEnsemble, batch: ReferenceRows) -> dict[int, Any]:
-    """The input columns that reach an ensemble as pandas categories or labels, in the form that it was fitted on."""
+    """The input columns that reach an ensemble as pandas categories or text, in the form that it was fitted on."""
     ensemble = bound.ensemble
     table, columns = bound.table, ensemble.scorer.columns
     first = ensemble.native(rows_for(columns, table, batch[:1]))
@@ -172,7 +173,7 @@ def _categories(bound: BoundEnsemble, batch: ReferenceRows) -> dict[int, Any]:
     frame = ensemble.native(rows_for(columns, table, batch))
     dtypes = frame.dtypes.tolist()
     return {
-        block.column: frame.iloc[:, place]
-        for place, block in table.blocks_with_offsets()
-        if isinstance(block, Number) and block.is_raw and dtypes[place].kind == "O"
+        block.column: frame.iloc[:, index]
+        for index, block in table.blocks_with_offsets()
+        if isinstance(block, Number) and block.is_raw and dtypes[index].kind == "O"
     }

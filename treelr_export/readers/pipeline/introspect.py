@@ -1,4 +1,4 @@
-"""Tell what kind of part an object is, and look inside the user's own objects without running them."""
+"""Tell what kind of part an object is, and look inside the user's objects without running them."""
 
 import functools
 import types
@@ -19,7 +19,7 @@ from sklearn.svm import LinearSVC, LinearSVR
 
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import inert_name
-from treelr_export.readers.ensembles import is_ensemble
+from treelr_export.readers.ensembles import is_ensemble, is_ours
 from treelr_export.readers.ensembles.checks import unfitted
 
 _NOTES = (str, bytes, Number, np.generic, date, timedelta, PurePath, range, types.NoneType, types.ModuleType)
@@ -34,10 +34,6 @@ def library_of(part: Any) -> str:
     return str(type(part).__module__).partition(".")[0]
 
 
-def is_ours(part: Any) -> bool:
-    return not isinstance(part, type) and callable(getattr(type(part), "to_source", None))
-
-
 def is_trees(part: Any) -> bool:
     return inert_name(part) is None and (is_ensemble(part) or is_ours(part))
 
@@ -48,7 +44,7 @@ def is_linear(part: Any) -> bool:
 
 
 def is_library_part(part: Any) -> bool:
-    """Whether this is an estimator whose behaviour comes from a library, rather than from the user's own code."""
+    """Whether this is an estimator whose behaviour comes from a library, rather than from the user's code."""
     from_sklearn = isinstance(part, BaseEstimator) and library_of(part) == "sklearn"
     return from_sklearn or is_trees(part) or isinstance(part, Pipeline | BaseSearchCV)
 
@@ -95,36 +91,36 @@ def end_of(part: Any, index: int) -> Any:
 
 
 def contents(holder: Any) -> list[Any]:
-    """The library parts, data and objects of the user's own that `holder` is or holds. Parts are not opened."""
-    found, seen, waiting = [], {}, [holder]
-    while waiting:
-        item = waiting.pop()
+    """The library parts, data and objects of the user's classes that `holder` is or holds. Parts are not opened."""
+    items, seen, pending = [], {}, [holder]
+    while pending:
+        item = pending.pop()
         if isinstance(item, _NOTES) or id(item) in seen:
             continue
         seen[id(item)] = item
         is_container = isinstance(item, Mapping | list | tuple | set | frozenset) and not hasattr(item, "predict_proba")
         if isinstance(item, np.ndarray) and item.dtype == object:
             if item.size and not isinstance(np.asarray(item).flat[0], _NOTES):  # a vocabulary is not worth reading
-                waiting += item.ravel().tolist()[::-1]
+                pending += item.ravel().tolist()[::-1]
         elif not is_container:
-            found.append(item)
+            items.append(item)
         if not is_library_part(item) and not is_data(item):
-            waiting += list(_inside(item))[::-1]
-    return found
+            pending += list(_inside(item))[::-1]
+    return items
 
 
 def trees_in(part: Any) -> list[Any]:
     """Every ensemble anywhere inside a part, fitted or not."""
-    found, seen, waiting = [], set(), [part]
-    while waiting:
-        for item in contents(waiting.pop()):
+    items, seen, pending = [], set(), [part]
+    while pending:
+        for item in contents(pending.pop()):
             if id(item) not in seen:
                 seen.add(id(item))
                 if is_trees(item):
-                    found.append(item)
+                    items.append(item)
                 elif is_library_part(item):
-                    waiting.append(vars(item))
-    return found
+                    pending.append(vars(item))
+    return items
 
 
 def _inside(item: Any) -> Iterator[Any]:

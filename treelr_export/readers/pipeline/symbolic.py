@@ -17,19 +17,17 @@ from treelr_export.readers.source import Ensemble
 
 @dataclass(frozen=True, eq=False)
 class ReferenceRows:
-    """Rows to judge, by the position of each column among the model's inputs."""
+    """Rows for the reference model, by the position of each column among the model's inputs."""
 
     matrix: Floats  # (n_rows, n_inputs), with text as codes
-    text: dict[int, Array]  # the cells of each text column
-    leaves: "dict[BoundEnsemble, Array]" = field(
-        default_factory=dict
-    )  # the libraries' own leaf ids, once they are known
+    text: dict[int, Array]  # the values of each text column
+    leaves: "dict[BoundEnsemble, Array]" = field(default_factory=dict)  # the libraries' leaf ids, once they are known
 
     def __len__(self) -> int:
         return len(self.matrix)
 
     def __getitem__(self, which: slice | Array) -> "ReferenceRows":
-        text = {column: cells[which] for column, cells in self.text.items()}
+        text = {column: values[which] for column, values in self.text.items()}
         return ReferenceRows(self.matrix[which], text, {bound: ids[which] for bound, ids in self.leaves.items()})
 
 
@@ -47,7 +45,7 @@ class BoundEnsemble:
 
 @dataclass(frozen=True, eq=False)
 class LeafStates:
-    """The states of one tree: its leaves, left to right. With no `tree`, the leaves of all, whose cells add up."""
+    """The states of one tree: its leaves, left to right. With no `tree`, the leaves of all, whose columns add up."""
 
     bound: BoundEnsemble
     tree: int | None
@@ -61,7 +59,7 @@ class LeafStates:
 
 @dataclass(frozen=True, eq=False)
 class CategoryStates:
-    """The states of a column of labels: each key, then any other label, then a missing one."""
+    """The states of a categorical column: each key, then any other category, then a missing one."""
 
     source: Number
     keys: Floats  # strictly increasing
@@ -72,11 +70,11 @@ class CategoryStates:
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """Columns that depend only on which state a row is in. A million one-hot columns are one of these."""
+    """Columns that are a look-up on a category or a leaf index. A million one-hot columns are one of these."""
 
     states: LeafStates | CategoryStates
-    cells: Any  # a CSC matrix, (n_states, width)
-    base: Floats  # (width,); the value of each cell that is not stored
+    cells: sparse.csc_array  # (n_states, width)
+    base: Floats  # (width,); the value of each entry that is not stored
 
     @staticmethod
     def of(states: LeafStates | CategoryStates, cells: Any) -> "Lookup":
@@ -94,7 +92,7 @@ class Lookup:
         return values
 
     def category_map(self, column: int) -> CategoryMap:
-        """One column of labels, holding only the keys that differ from an unseen label where that is cheaper."""
+        """One categorical column, holding only the keys that differ from an unseen category where that is cheaper."""
         assert isinstance(self.states, CategoryStates)
         source, keys = self.states.source, self.states.keys
         stored = slice(*self.cells.indptr[column : column + 2])
@@ -129,7 +127,7 @@ def width_of(block: Block) -> int:
 @dataclass(frozen=True, eq=False)
 class SymbolicTable:
     blocks: tuple[Block, ...]
-    run: Callable[[ReferenceRows], Any]  # the real table, computed by the user's own steps
+    run: Callable[[ReferenceRows], Any]  # the real table, computed by the user's steps
     guards: tuple[Guard, ...] = ()
     sparse: bool | None = None  # None where that depends on what the user passes in
     float32: bool = False
@@ -152,24 +150,24 @@ class SymbolicTable:
         return zip(self.starts.tolist(), self.blocks, strict=False)
 
     def locate(self, column: int) -> tuple[Block, int]:
-        """The block that holds a column, and the column's place in it."""
+        """The block that holds a column, and the column's index in it."""
         index = int(np.searchsorted(self.starts, column, side="right")) - 1
         return self.blocks[index], column - int(self.starts[index])
 
     def derived(self, column: int) -> Derived:
-        block, place = self.locate(column)
-        return block if isinstance(block, Number) else block.category_map(place)
+        block, index = self.locate(column)
+        return block if isinstance(block, Number) else block.category_map(index)
 
     def chosen(self, columns: Sequence[int] | Ints) -> tuple[Block, ...]:
         """The blocks of these columns, in this order."""
         holders = np.searchsorted(self.starts, columns, side="right") - 1
         blocks: list[Block] = []
         for index, run in groupby(zip(holders.tolist(), columns, strict=True), key=lambda pair: pair[0]):
-            block, places = self.blocks[index], np.array([column for _, column in run]) - self.starts[index]
+            block, indices = self.blocks[index], np.array([column for _, column in run]) - self.starts[index]
             if isinstance(block, Number):
-                blocks += [block] * len(places)
+                blocks += [block] * len(indices)
             else:
-                blocks.append(Lookup(block.states, block.cells[:, places], block.base[places]))
+                blocks.append(Lookup(block.states, block.cells[:, indices], block.base[indices]))
         return tuple(blocks)
 
     def select(self, columns: list[int]) -> "SymbolicTable":
@@ -191,7 +189,7 @@ class SymbolicTable:
         )
 
     def unsafe_columns(self, batch: ReferenceRows) -> Iterator[tuple[int, Floats]]:
-        """The values of each column that can hold NaN or an infinity, with its place."""
+        """The values of each column that can hold NaN or an infinity, with its index."""
         for start, block in self.blocks_with_offsets():
             if isinstance(block, Number):
                 yield start, block(batch.matrix[:, block.column])

@@ -1,4 +1,4 @@
-"""A user's own model with online updates on top, in one object that can be pickled."""
+"""A user's model with online updates on top, in one object that can be pickled."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -10,7 +10,7 @@ from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
-from treelr_export.readers.evidence import Sample
+from treelr_export.readers.options import ReadOptions, Sample
 from treelr_export.readers.read import read_model
 from treelr_export.readers.source import Source
 from treelr_export.training.online.head import OnlineHead
@@ -25,18 +25,11 @@ class UpdatedModel:
 
     _base: Source | None = None
 
-    def __init__(
-        self,
-        parts: Any,
-        *,
-        sample: Sample | None = None,
-        expect: Array | None = None,
-        layout: str | None = None,
-        missing: float | None = None,
-        trust: bool = False,
-    ) -> None:
+    def __init__(self, parts: object, options: ReadOptions) -> None:
+        sample = options.sample
         self.version = FORMAT_VERSION
-        self.parts, self.expect, self.layout, self.missing = parts, expect, layout, missing
+        self.parts = parts
+        self.expect, self.layout, self.missing = options.expect, options.layout, options.missing
         self.online_: LearnerState | None = None
         self.target_name_: str | None = None
         self.sample_facts = sample and {f.name: getattr(sample, f.name) for f in fields(sample) if f.name != "rows"}
@@ -48,7 +41,7 @@ class UpdatedModel:
             self.sample_rows[_key(columns, named)] = rows.numbers, rows.text
             return rows
 
-        self._base = self._read(sample and replace(sample, rows=recorded), trust=trust)
+        self._base = read_model(parts, replace(options, sample=sample and replace(sample, rows=recorded)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -62,7 +55,7 @@ class UpdatedModel:
         if self._base is None:
             # Parts that were not vouched for when this file was loaded are inert, so reading them can run nothing.
             sample = Sample(self._saved_rows, **self.sample_facts) if self.sample_facts else None
-            self._base = self._read(sample, trust=True)
+            self._base = read_model(self.parts, ReadOptions(sample, self.expect, self.layout, self.missing, trust=True))
         return self._base
 
     def to_source(self) -> Source:
@@ -73,21 +66,17 @@ class UpdatedModel:
         return np.array(self.base_source().scorer.classes)
 
     def predict_proba(self, X: Any) -> Array:
-        """The parts' own probabilities, moved by what has been learned."""
+        """The parts' probabilities, moved by what has been learned."""
         source = self.to_source()
         names = [column.name for column in source.scorer.columns]
         text = [column.name for column in source.scorer.columns if column.is_text]
         output = source.reference(to_rows(X, names=names, text=text, named=source.named))
         if not output.scored.all():
             raise TreeLRError(
-                f"The model's own parts cannot score row {output.scored.argmin() + 1}: it holds a value that they "
-                "refuse, such as an unseen label. Score it with Predictor and the exported file."
+                f"The model's parts cannot score row {output.scored.argmin() + 1}: it holds a value that they "
+                "refuse, such as an unseen category. Score it with Predictor and the exported file."
             )
         return output.scores
-
-    def _read(self, sample: Sample | None, *, trust: bool) -> Source:
-        stated: dict[str, Any] = {"expect": self.expect, "layout": self.layout, "missing": self.missing}
-        return read_model(self.parts, sample=sample, trust=trust, **stated)
 
     def _saved_rows(self, columns: Sequence[Column], named: bool) -> Rows:
         if (key := _key(columns, named)) not in self.sample_rows:

@@ -1,0 +1,184 @@
+"""`to_onnx` and `verify`."""
+
+from collections.abc import Callable
+
+from onnx import ModelProto
+
+from treelr_export._format import listing
+from treelr_export.errors import ParityError, names_arguments
+from treelr_export.export.parity.checker import check_parity
+from treelr_export.export.parity.report import Parity
+from treelr_export.export.pipeline import GraphOptions, edge_rows_of, export_model, no_progress, wanted_outputs
+from treelr_export.graph.metadata import ModelLike, Signature, load_model
+from treelr_export.model.arrays import Dtype
+from treelr_export.model.hash import model_hash
+from treelr_export.model.scorer import Scorer
+from treelr_export.predictor.engines import every_engine
+from treelr_export.readers.options import read_options
+from treelr_export.readers.read import read_model
+
+
+@names_arguments(data="X")
+def to_onnx(
+    model: object,
+    X: object = None,
+    *,
+    expect: object = None,
+    dtype: Dtype | None = None,
+    layout: str | None = None,
+    missing: float | None = None,
+    leaves: bool = False,
+    margin: bool = False,
+    plain: bool = False,
+    trust: bool | None = None,
+    golden: bool = True,
+    header: bool | None = None,
+) -> ModelProto:
+    """Export a fitted model as one ONNX graph, and check that the graph scores as the model does.
+
+    Parameters
+    ----------
+    model : estimator, tuple, list, dict, path or list of paths
+        An estimator, a Pipeline, a container of fitted parts, or the files that hold them.
+    X : array, sparse matrix, data frame or path of a table, optional
+        Rows to check beside the generated ones. None of them goes into the graph.
+    expect : array or path, optional
+        The scores that your code gives for `X`. They prove what the model does not record.
+    dtype : "float32" or "float64", optional
+        The type of the graph's input `X`. The default is the one that the model compares in.
+    layout : str, optional
+        The order of the head's columns where the model does not record it, such as "tree*31+leaf".
+    missing : float, optional
+        The value that an XGBoost model was trained to treat as missing; 0 if it was fitted on sparse rows.
+    leaves : bool, default False
+        Add the output `leaves`, with each tree's leaf id.
+    margin : bool, default False
+        Add the output `margin`, with the scores before the link function.
+    plain : bool, default False
+        Write standard operators only, for runtimes other than onnxruntime.
+    trust : bool, optional
+        Whether the model's code may run. By default that of objects in memory may, and that of files may not.
+    golden : bool, default True
+        Keep generated rows and their scores in the metadata, for a service to check at start-up.
+    header : bool, optional
+        Whether the first line of a CSV file `X` names its columns, where that is unclear.
+
+    Returns
+    -------
+    onnx.ModelProto
+        The graph, to pass to `onnx.save` or `Predictor`.
+
+    Raises
+    ------
+    ParityError
+        If the graph and the model disagree.
+    TreeLRError
+        If the model cannot be exported exactly.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.ensemble import RandomForestClassifier
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from sklearn.preprocessing import OneHotEncoder
+    >>> from treelr_export import to_onnx
+    >>> X, y = make_classification(random_state=0)
+    >>> trees = RandomForestClassifier(5, max_depth=3, random_state=0).fit(X, y)
+    >>> encoder = OneHotEncoder().fit(trees.apply(X))
+    >>> head = LogisticRegression().fit(encoder.transform(trees.apply(X)), y)
+    >>> proto = to_onnx((trees, encoder, head), X)
+    >>> [output.name for output in proto.graph.output]
+    ['probabilities', 'label']
+    """
+    graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
+    options = read_options(X, expect=expect, layout=layout, missing=missing, trust=trust, header=header)
+    return export_model(model, options, graph).proto
+
+
+@names_arguments(data="X")
+def verify(
+    model: object,
+    onnx: ModelLike,
+    X: object = None,
+    *,
+    expect: object = None,
+    layout: str | None = None,
+    missing: float | None = None,
+    trust: bool | None = None,
+    header: bool | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Parity:
+    """Check that an exported file scores as a model does, and that it was exported from that model.
+
+    Parameters
+    ----------
+    model : estimator, tuple, list, dict, path or list of paths
+        An estimator, a Pipeline, a container of fitted parts, or the files that hold them.
+    onnx : path, bytes or onnx.ModelProto
+        The exported file.
+    X : array, sparse matrix, data frame or path of a table, optional
+        Rows to check beside the generated ones.
+    expect : array or path, optional
+        The scores that your code gives for `X`.
+    layout : str, optional
+        The order of the head's columns, as it was passed to `to_onnx`.
+    missing : float, optional
+        XGBoost's missing value, as it was passed to `to_onnx`.
+    trust : bool, optional
+        Whether the model's code may run. By default that of objects in memory may, and that of files may not.
+    header : bool, optional
+        Whether the first line of a CSV file `X` names its columns, where that is unclear.
+    progress : callable, optional
+        Called with a description of each step as it starts.
+
+    Returns
+    -------
+    Parity
+        What was checked, and the worst error. It prints as a report.
+
+    Raises
+    ------
+    ParityError
+        If they disagree, or the file is another model's.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from treelr_export import to_onnx, verify
+    >>> model = DecisionTreeRegressor().fit([[0], [1]], [0.0, 2.0])
+    >>> verify(model, to_onnx(model)).worst_error
+    0.0
+    """
+    proto = load_model(onnx)
+    signature = Signature.of(proto)
+    options = read_options(X, expect=expect, layout=layout, missing=missing, trust=trust, header=header)
+    source = read_model(model, options)
+    rows = options.rows_for(source)
+    _check_interface(signature, source.scorer)
+    edges = edge_rows_of(source.scorer, signature.dtype)
+    same_model = signature.source.get("hash") == model_hash(source.scorer)
+    other = "The file was exported from another model, or with another --layout or --missing"
+    try:
+        parity = check_parity(source, every_engine(proto), edges, given=rows, progress=progress or no_progress)
+    except ParityError as error:
+        raise ParityError(str(error) if same_model else f"{error}\n{other}.") from None
+    if not same_model:  # the rows come from this model, so they could miss a split that only the other has
+        raise ParityError(f"{other}, though they agree on the rows that were tried. Export this model again.")
+    return parity
+
+
+def _check_interface(signature: Signature, scorer: Scorer) -> None:
+    model_and_file: dict[str, tuple[list[object], list[object]]] = {
+        "columns": ([column.name for column in scorer.columns], [*signature.names]),
+        "text columns": ([*sorted(c.name for c in scorer.columns if c.is_text)], [*sorted(signature.text)]),
+        "classes": ([*(scorer.classes or ())], [*(signature.classes or ())]),
+    }
+    for what, (in_model, in_file) in model_and_file.items():
+        if in_model == in_file:
+            continue
+        pairs = enumerate(zip(in_file, in_model, strict=False), start=1)
+        differences = (f" They first differ in position {n}: {a!r}, {b!r}." for n, (a, b) in pairs if a != b)
+        raise ParityError(
+            f"The file has other {what} than the model: {listing(in_file) or 'none'} against "
+            f"{listing(in_model) or 'none'}.{next(differences, '')} Check that it was exported from this model."
+        )

@@ -1,0 +1,148 @@
+"""Compare candidates with the user's scores, with the user's code, and with each other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treelr_export._format import listing
+from treelr_export.errors import ParityError, TreeLRError
+from treelr_export.model import evaluate
+from treelr_export.model.arrays import Array, Floats
+from treelr_export.model.columns import UNSEEN, Rows, decode, encode, positions
+from treelr_export.model.scorer import CategoryTerm, Scorer
+from treelr_export.readers.options import Sample
+from treelr_export.readers.source import Source
+
+TOLERANCE = 1e-5
+_ROWS_AT_ONCE = 2000
+_N_PROBES = 1000
+
+
+def expect_failure(source: Source, sample: Sample, expect: Array) -> tuple[float, ParityError] | None:
+    """How far the candidate is from the user's scores, and the worst row; None if it gives them all."""
+    rows = sample.rows(source.scorer.columns, source.named)
+    expected = _checked(expect, len(rows))
+    scale = 1.0 if source.scorer.classes is not None else max(float(np.abs(expected).max()), np.finfo(float).tiny)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        block, wanted = rows[start : start + _ROWS_AT_ONCE], expected[start : start + _ROWS_AT_ONCE]
+        # The NumPy evaluator is slow, so after the first rows the reference stands in. Parity ties it to the graph.
+        got = _as_expected(_reference_scores(source, block) if start else scores_of(source.scorer, block), wanted)
+        errors = np.nan_to_num(np.abs(got - wanted), nan=np.inf).max(axis=1) / scale
+        if (wrong := int((errors > TOLERANCE).sum())) > 0:
+            worst = int(errors.argmax())
+            return float(np.mean(np.minimum(errors, 1))), ParityError(
+                f"The model does not give the scores in --expect: {wrong:,} of {len(block):,} rows checked differ by "
+                f"more than {TOLERANCE * scale:.2g}. The worst is row {start + worst + 1:,} "
+                f"({_shown(source.scorer, block[worst : worst + 1])}): expected {_listed(wanted[worst])}, but the model "
+                f"gives {_listed(got[worst])}. Check that the scores are this model's, for the same rows in the same "
+                "order, with at least 6 digits, and that your code does no more than the saved parts."
+            )
+    return None
+
+
+def distance_from_reference(source: Source, sample: Sample | None) -> float:
+    """The mean distance from the reference model, on the user's rows and generated ones; 0 if within the tolerance."""
+    batches = [probe_rows(source.scorer)]
+    if sample is not None:
+        batches.append(sample.rows(source.scorer.columns, source.named)[:_ROWS_AT_ONCE])
+    distance = 0.0
+    for rows in batches:
+        output = source.reference(rows)
+        errors = _errors(scores_of(source.scorer, rows[output.scored]), output.scores[output.scored])
+        distance += float(errors.mean()) if (errors > TOLERANCE).any() else 0.0
+    return distance
+
+
+def first_difference(sources: Sequence[Source]) -> int | None:
+    """The first candidate that differs from the first of all on some input, if any does."""
+    first = sources[0].scorer
+    for index, other in enumerate(source.scorer for source in sources[1:]):
+        if [(c.name, c.is_text) for c in other.columns] != [(c.name, c.is_text) for c in first.columns]:
+            return index + 1
+        for rows in (probe_rows(first), probe_rows(other)):
+            if (_errors(scores_of(first, rows), scores_of(other, rows)) > TOLERANCE).any():
+                return index + 1
+    return None
+
+
+def scores_of(scorer: Scorer, rows: Rows) -> Floats:
+    return evaluate.scores(scorer, encode(scorer.columns, rows))
+
+
+def probe_rows(scorer: Scorer) -> Rows:
+    """Seeded rows whose values lie at the model's thresholds, categories and missing values."""
+    random, forest = np.random.default_rng(0), scorer.forest
+    n_rows = max(min(_N_PROBES, 20_000_000 // len(scorer.columns)), 16)
+    matrix = random.normal(size=(n_rows, len(scorer.columns))).astype(np.float32).astype(np.float64)
+    pools: dict[int, list[Floats]] = {}
+    column_of_threshold = np.array([feature.column for feature in forest.features])[
+        np.repeat(forest.feature, forest.n_thresholds)
+    ]
+    order = np.argsort(column_of_threshold, kind="stable")
+    for run in np.split(order, np.flatnonzero(np.diff(column_of_threshold[order])) + 1) if len(order) else ():
+        thresholds = forest.thresholds[run]
+        pools[int(column_of_threshold[run[0]])] = [
+            thresholds - 1e-3 * np.abs(thresholds),
+            thresholds + 1e-3 * np.abs(thresholds),
+            np.round(thresholds),
+        ]
+    for feature in forest.features:
+        if feature.column in pools and feature.missing[0] <= feature.missing[1]:
+            pools[feature.column].append(np.full(len(pools[feature.column][0]), np.mean(feature.missing)))
+    pools |= {term.column: [term.categories] for term in scorer.terms if isinstance(term, CategoryTerm)}
+    for column in positions(scorer.columns)[1]:
+        pools[column] = [np.append(np.arange(len(scorer.columns[column].categories or ())), UNSEEN)]
+    for column, pool in pools.items():
+        values = np.concatenate(pool)
+        matrix[:, column] = random.choice(np.append(values[np.abs(values) < 1e30], 0.0), n_rows)
+    rows = decode(scorer.columns, matrix)
+    return Rows(rows.numbers.astype(scorer.dtype), rows.text)
+
+
+def _errors(got: Floats, wanted: Array) -> Floats:
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(got - wanted) / np.nanmax(np.abs(wanted), initial=1.0)
+    result: Floats = np.where(np.isnan(got) & np.isnan(wanted), 0, np.nan_to_num(errors, nan=1, posinf=1)).max(axis=1)
+    return result
+
+
+def _reference_scores(source: Source, rows: Rows) -> Floats:
+    output = source.reference(rows)
+    scores = output.scores.astype(np.float64)
+    scores[~output.scored] = scores_of(source.scorer, rows[~output.scored])
+    return scores
+
+
+def _checked(expect: Array, n_rows: int) -> Floats:
+    expected = np.asarray(expect, np.float64)
+    if expected.ndim not in (1, 2) or len(expected) != n_rows or not expected.size:
+        raise TreeLRError(
+            f"--expect holds {len(np.atleast_1d(expected)):,} rows of scores, but --data holds {n_rows:,} rows. "
+            "Give one score, or one for each class, for every row."
+        )
+    expected = expected.reshape(n_rows, -1)
+    if len(bad := np.flatnonzero(~np.isfinite(expected).all(axis=1))):
+        raise TreeLRError(f"Row {bad[0] + 1:,} of --expect is empty or not a number. Give a score for every row.")
+    return expected
+
+
+def _as_expected(scores: Floats, expected: Floats) -> Floats:
+    if (scores.shape[1], expected.shape[1]) == (2, 1):
+        return scores[:, 1:]
+    if scores.shape[1] != expected.shape[1]:
+        raise TreeLRError(
+            f"--expect holds {expected.shape[1]} score(s) a row, but the model gives {scores.shape[1]}. "
+            "Give the output of predict_proba, or of predict for a regressor."
+        )
+    return scores
+
+
+def _shown(scorer: Scorer, row: Rows) -> str:
+    numeric, text = positions(scorer.columns)
+    values = dict(zip(numeric, map("{:.9g}".format, row.numbers[0]), strict=True))
+    values |= dict(zip(text, map(repr, row.text[0]), strict=True))
+    return listing([f"{column.name}={values[index]}" for index, column in enumerate(scorer.columns)], 8)
+
+
+def _listed(scores: Floats) -> str:
+    return listing([f"{score:.7g}" for score in scores])
