@@ -33,9 +33,9 @@ def expect_failure(source: Source, sample: Sample, expect: Array) -> tuple[float
             return float(np.mean(np.minimum(errors, 1))), ParityError(
                 f"The model does not give the scores in --expect: {wrong:,} of {len(block):,} rows checked differ by "
                 f"more than {TOLERANCE * scale:.2g}. The worst is row {start + worst + 1:,} "
-                f"({_shown(source.scorer, block[worst : worst + 1])}): expected {_listed(wanted[worst])}, but the model "
-                f"gives {_listed(got[worst])}. Check that the scores are this model's, for the same rows in the same "
-                "order, with at least 6 digits, and that your code does no more than the saved parts."
+                f"({_shown(source.scorer, block[worst : worst + 1])}): expected {_listed(wanted[worst])}, but the "
+                f"model gives {_listed(got[worst])}. Check that the scores are this model's, for the same rows in the "
+                "same order, with at least 6 digits, and that your code does no more than the saved parts."
             )
     return None
 

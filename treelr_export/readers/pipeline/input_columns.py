@@ -60,7 +60,7 @@ class InputColumns:
         return np.array([codes.setdefault(category, len(codes)) for category in categories], np.float64)
 
     def keys(self, source: Number, categories: Array) -> Floats:
-        """What `source` holds for each of a step's categories: the number itself, a text's code, or NaN for a missing one."""
+        """What `source` holds for each of a step's categories: the number, a text's code, or NaN if missing."""
         column = source.column
         if categories.dtype.kind not in "biufOU":
             raise self._unsupported(column, str(categories.dtype))
