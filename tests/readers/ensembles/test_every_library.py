@@ -17,7 +17,7 @@ def test_leaves_and_scores_match_the_library(library, n_classes):
     ensemble = assert_same_as_user(fitted(library, X, n_classes), X)
     assert ensemble.scorer.dtype == ("float64" if library in ("HistGradientBoosting", "LGBM") else "float32")
     assert not ensemble.named and ensemble.scorer.columns[1].name == "x1"
-    assert ensemble.description.startswith(library) and "trees, depth 3" in ensemble.description
+    assert ensemble.description[0].startswith(library) and "trees, depth 3" in ensemble.description[0]
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

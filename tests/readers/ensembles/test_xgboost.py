@@ -78,7 +78,7 @@ def test_a_wrapper_stops_at_the_best_round_and_a_booster_does_not():
     model.fit(X[:200], target(X, 3)[:200], eval_set=[(X[200:], target(X, 3)[200:])], verbose=False)
     wrapper, booster = assert_same_as_user(model, X), assert_exact(model.get_booster(), X)
     assert booster.scorer.forest.n_trees == wrapper.scorer.forest.n_trees + 12
-    assert "12 more left out by early stopping" in wrapper.description and "all rounds" in booster.description
+    assert "12 more left out by early stopping" in wrapper.description[0] and "all rounds" in booster.description[0]
 
 
 def test_zeros_are_missing_in_sparse_rows():
@@ -138,7 +138,7 @@ def with_label(label):
 
 
 def test_an_empty_label_that_is_not_missing_is_refused():
-    with pytest.raises(TreeLRError, match="tell an empty label"):
+    with pytest.raises(TreeLRError, match="tell an empty category"):
         read_ensemble(with_label("")[0])
 
 
@@ -147,7 +147,7 @@ def test_labels_outside_ascii_are_exact_where_xgboost_stores_them_whole_and_else
     if b"utf8_bytes" in model.get_booster().save_raw("json"):
         assert_same_as_user(model, table)
     else:
-        with pytest.raises(TreeLRError, match="labels outside ASCII"):
+        with pytest.raises(TreeLRError, match="categories outside ASCII"):
             read_ensemble(model)
 
 
@@ -158,7 +158,7 @@ def edited(model, edit):
 
 
 def test_categories_saved_without_their_labels_are_refused():
-    with pytest.raises(TreeLRError, match="does not record the labels of its categorical column 'site'"):
+    with pytest.raises(TreeLRError, match="does not record the categories of its categorical column 'site'"):
         read_ensemble(edited(fitted("XGB", frame()), lambda held: held.pop("cats")))
 
 

@@ -61,7 +61,7 @@ def test_parts_are_found_under_any_keys_in_any_order_beside_notes():
     trees, encoder, head = parts = stack(xgb())
     model = {"z": [head, {"deep": (encoder,)}], "auc": 0.8, "features": pd.Index(["a", "b"]), "on": date.min, 3: trees}
     export = check(model, numbers()[0], scores(parts, numbers()[0]))
-    assert [line.partition(":")[0] for line in export.description] == [
+    assert [line.partition(":")[0] for line in export.source.description] == [
         "XGBClassifier",
         "OneHotEncoder",
         "LogisticRegression",

@@ -68,7 +68,7 @@ def test_an_imputed_marker_and_zeros_that_the_trees_take_for_missing(trees):
 def test_a_float32_sample_makes_the_steps_compute_in_float32():
     X, y = numbers()
     export = fit_and_check(make_pipeline(StandardScaler(), xgb()), X.astype(np.float32), y, sample=True)
-    assert "Steps: computed in float32, as the sample is" in export.description
+    assert "Steps: computed in float32, as the sample is" in export.source.description
 
 
 def test_sparse_input_through_a_scaler():

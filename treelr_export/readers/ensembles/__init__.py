@@ -5,7 +5,7 @@ does the rest.
 
 xgboost*.py, lightgbm*.py, catboost.py, sklearn_*.py  one reader a library, imported only when needed
 trained.py                                            our estimators, where they are a step of a larger model
-categories.py, thresholds.py, outputs.py, checks.py   what the readers share
+inputs.py, thresholds.py, common.py                   what the readers share
 """
 
 import math

@@ -14,9 +14,18 @@ from treelr_export.model.arrays import Array, Bools, Floats, Ints
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Branches, Link
 from treelr_export.model.scorer import Scorer
-from treelr_export.readers.ensembles.categories import Inputs, column_names, every_row
-from treelr_export.readers.ensembles.checks import check_columns, describe, require, unfitted
-from treelr_export.readers.ensembles.outputs import MULTI_LABEL, by_row, class_labels, leaves_by_row, scaled
+from treelr_export.readers.ensembles.common import (
+    MULTI_LABEL,
+    by_row,
+    check_columns,
+    class_labels,
+    describe,
+    leaves_by_row,
+    require,
+    scaling_link,
+    unfitted,
+)
+from treelr_export.readers.ensembles.inputs import EnsembleInputs, column_names, every_row
 from treelr_export.readers.ensembles.thresholds import float32_at_most, to_float32
 from treelr_export.readers.source import Ensemble
 
@@ -26,7 +35,7 @@ _OUTPUTS: dict[str, tuple[Link, str]] = {
     **dict.fromkeys(("Poisson", "Tweedie"), (("exp",), "Exponent")),
     "MultiClass": (SOFTMAX, "Probability"),
     "MultiClassOneVsAll": (("sigmoid",), "Probability"),
-    "RMSEWithUncertainty": ((Branches((1, 1), (IDENTITY, (*scaled(2, 1), "exp"))),), "RMSEWithUncertainty"),
+    "RMSEWithUncertainty": ((Branches((1, 1), (IDENTITY, (*scaling_link(2, 1), "exp"))),), "RMSEWithUncertainty"),
 }
 
 
@@ -83,7 +92,7 @@ def read(model: catboost.CatBoost) -> Ensemble:
     )
 
 
-def _inputs(model: catboost.CatBoost) -> Inputs:
+def _inputs(model: catboost.CatBoost) -> EnsembleInputs:
     recorded = list(model.feature_names_)
     named = recorded != [str(column) for column in range(check_columns(len(recorded)))]
     names = column_names(recorded if named else None, len(recorded))
@@ -98,7 +107,7 @@ def _inputs(model: catboost.CatBoost) -> Inputs:
                 f"Column {names[columns[0]]!r} is a CatBoost {kind} feature, but only its numeric features are "
                 "supported: it keeps hashes and counters, not the categories. Encode the column as numbers, and refit."
             )
-    return Inputs(names, named)
+    return EnsembleInputs(names, named)
 
 
 def _symmetric_tree(tree: dict[str, Any], scale: float, nan_right: Bools) -> Tree:

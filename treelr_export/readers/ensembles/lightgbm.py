@@ -12,10 +12,18 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
-from treelr_export.readers.ensembles.categories import Categories, Inputs, every_row
-from treelr_export.readers.ensembles.checks import describe, require, unfitted
+from treelr_export.readers.ensembles.common import (
+    both_classes,
+    by_row,
+    class_labels,
+    describe,
+    leaves_by_row,
+    require,
+    scaling_link,
+    unfitted,
+)
+from treelr_export.readers.ensembles.inputs import Categories, EnsembleInputs, every_row
 from treelr_export.readers.ensembles.lightgbm_columns import read_inputs
-from treelr_export.readers.ensembles.outputs import both_classes, by_row, class_labels, leaves_by_row, scaled
 from treelr_export.readers.ensembles.thresholds import SetSplit, bitset_members, just_below, run_edges, with_sets
 from treelr_export.readers.source import Ensemble
 
@@ -92,7 +100,7 @@ def _numbers(block: Mapping[str, str], key: str, dtype: type) -> Array:
     return np.array(block.get(key, "").split(), dtype)
 
 
-def _forest(blocks: list[dict[str, str]], inputs: Inputs, n_margins: int, weight: float) -> Forest:
+def _forest(blocks: list[dict[str, str]], inputs: EnsembleInputs, n_margins: int, weight: float) -> Forest:
     """Feature n_columns + k is column k with zeros missing. A model that was trained further can hold both forms."""
     n_columns = len(inputs.names)
     trees = [_tree(block, inputs, index % n_margins, weight) for index, block in enumerate(blocks)]
@@ -102,7 +110,7 @@ def _forest(blocks: list[dict[str, str]], inputs: Inputs, n_margins: int, weight
     return build_forest(features, trees)
 
 
-def _tree(block: Mapping[str, str], inputs: Inputs, output: int, weight: float) -> Tree:
+def _tree(block: Mapping[str, str], inputs: EnsembleInputs, output: int, weight: float) -> Tree:
     """Splits first, then leaves. LightGBM numbers them apart, and writes leaf k as the child ~k."""
     values, threshold = (_numbers(block, key, np.float64) for key in ("leaf_value", "threshold"))
     column, kind, left, right = (
@@ -174,7 +182,7 @@ def _outputs(model: Any, objective: str, n_margins: int) -> tuple[tuple[ClassLab
     require(int(options.get("num_class", n_margins)) == n_margins, "its objective does not fit its classes")
     link = _LINKS[name]
     if link == ("sigmoid",):
-        link = scaled(float(options.get("sigmoid", 1)), n_margins) + link
+        link = scaling_link(float(options.get("sigmoid", 1)), n_margins) + link
     elif link == IDENTITY and "sqrt" in options:
         link = ("signed_square",)
     classes: tuple[ClassLabel, ...] | None

@@ -9,17 +9,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from treelr_export.errors import TreeLRError
-from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
-from treelr_export.readers.ensembles.checks import check_columns, require
+from treelr_export.readers.ensembles.common import check_columns, require
+from treelr_export.readers.ensembles.inputs import Categories, EnsembleInputs, column_names
 
 
-def read_inputs(header: Mapping[str, str], trailer: str, category_lists: Sequence[Sequence[object]]) -> Inputs:
+def read_inputs(header: Mapping[str, str], trailer: str, category_lists: Sequence[Sequence[object]]) -> EnsembleInputs:
     n_columns = check_columns(int(header["max_feature_idx"]) + 1)
     recorded = header["feature_names"].split(" ")
     named = recorded != [f"Column_{column}" for column in range(n_columns)]
     names = column_names(recorded if named else None, n_columns)
     if not category_lists:
-        return Inputs(names, named)
+        return EnsembleInputs(names, named)
     infos = header["feature_infos"].split(" ")
     require(len(infos) == n_columns, "its column ranges do not fit its columns")
     stated = re.search(r"^\[categorical_feature: ([\d,]+)\]$", trailer, re.MULTILINE)
@@ -28,7 +28,7 @@ def read_inputs(header: Mapping[str, str], trailer: str, category_lists: Sequenc
     columns = _assign_columns(category_lists, [_code_range(info) for info in infos], set_columns, names)
     pairs = zip(columns, category_lists, strict=True)
     categories = {column: Categories(names[column], values, "float64") for column, values in pairs}
-    return Inputs(names, named, categories)
+    return EnsembleInputs(names, named, categories)
 
 
 def _code_range(info: str) -> tuple[float, float] | None:

@@ -17,9 +17,8 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Link
 from treelr_export.model.scorer import Scorer
-from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
-from treelr_export.readers.ensembles.checks import check_columns, describe, require, unfitted
-from treelr_export.readers.ensembles.outputs import by_row, class_labels
+from treelr_export.readers.ensembles.common import by_row, check_columns, class_labels, describe, require, unfitted
+from treelr_export.readers.ensembles.inputs import Categories, EnsembleInputs, column_names
 from treelr_export.readers.ensembles.thresholds import bitset_members, with_sets
 from treelr_export.readers.source import Ensemble
 
@@ -96,7 +95,7 @@ def read(model: BaseEstimator) -> Ensemble:
     )
 
 
-def _inputs(model: BaseEstimator) -> Inputs:
+def _inputs(model: BaseEstimator) -> EnsembleInputs:
     recorded = getattr(model, "feature_names_in_", None)
     names = column_names(recorded, check_columns(int(model.n_features_in_)))
     categories = {}
@@ -107,7 +106,7 @@ def _inputs(model: BaseEstimator) -> Inputs:
             categories[column] = Categories(names[column], present, "float64", saw_nan=len(present) < len(values))
     flagged = np.asarray(model._bin_mapper.is_categorical_, np.bool_)
     require(np.array_equal(flagged, np.arange(len(names)) < len(categories)), "its categorical columns disagree")
-    return Inputs(names, recorded is not None, categories)
+    return EnsembleInputs(names, recorded is not None, categories)
 
 
 def _tree(predictor: TreePredictor, output: int, categories: Mapping[int, Categories]) -> Tree:

@@ -24,9 +24,18 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Link
 from treelr_export.model.scorer import Scorer
-from treelr_export.readers.ensembles.categories import Inputs, column_names, fits_float32
-from treelr_export.readers.ensembles.checks import check_columns, describe, require, unfitted
-from treelr_export.readers.ensembles.outputs import MULTI_LABEL, by_row, class_labels, leaves_by_row, scaled
+from treelr_export.readers.ensembles.common import (
+    MULTI_LABEL,
+    by_row,
+    check_columns,
+    class_labels,
+    describe,
+    leaves_by_row,
+    require,
+    scaling_link,
+    unfitted,
+)
+from treelr_export.readers.ensembles.inputs import EnsembleInputs, column_names, fits_float32
 from treelr_export.readers.ensembles.thresholds import float32_at_most
 from treelr_export.readers.source import Ensemble
 
@@ -47,7 +56,7 @@ def read(model: BaseEstimator) -> Ensemble:
     members = _members(model)
     n_columns = check_columns(int(model.n_features_in_))
     recorded = getattr(model, "feature_names_in_", None)
-    inputs = Inputs(column_names(recorded, n_columns), named=recorded is not None)
+    inputs = EnsembleInputs(column_names(recorded, n_columns), named=recorded is not None)
     subsets = getattr(model, "estimators_features_", None)
     aggregation = _aggregation(model, members)
     width = aggregation.values[0].shape[1]
@@ -180,7 +189,7 @@ def _adaboost(model: BaseEstimator, members: list[BaseDecisionTree]) -> _Aggrega
         weight * votes[np.searchsorted(model.classes_, member.classes_)[member.tree_.value[:, 0].argmax(axis=1)]]
         for member, weight in zip(members, weights[: len(members)], strict=True)
     ]
-    link = LOGISTIC if n_classes == 2 else scaled(1 / (n_classes - 1), n_classes) + SOFTMAX
+    link = LOGISTIC if n_classes == 2 else scaling_link(1 / (n_classes - 1), n_classes) + SOFTMAX
     return _Aggregation(values, np.zeros(votes.shape[1]), link)
 
 
@@ -191,7 +200,7 @@ def _gradient_boosting(model: BaseEstimator, members: list[BaseDecisionTree]) ->
     if is_classifier(model):
         require(len(model.classes_) == max(n_margins, 2), "its trees do not fit its classes")
         factor = 2 if model.loss == "exponential" else 1
-        link = SOFTMAX if n_margins > 1 else scaled(factor, 1) + LOGISTIC
+        link = SOFTMAX if n_margins > 1 else scaling_link(factor, 1) + LOGISTIC
     values = [member.tree_.value[:, :1, 0] * float(model.learning_rate) for member in members]
     is_constant = init == "zero" or (type(init) in (DummyClassifier, DummyRegressor) and init.strategy != "stratified")
     if not is_constant:
@@ -202,7 +211,7 @@ def _gradient_boosting(model: BaseEstimator, members: list[BaseDecisionTree]) ->
     return _Aggregation(values, bias, link)
 
 
-def _accepted_by(call: Callable[[Any], Array], inputs: Inputs) -> Callable[[Rows], Bools]:
+def _accepted_by(call: Callable[[Any], Array], inputs: EnsembleInputs) -> Callable[[Rows], Bools]:
     """The rows that `call` accepts. Infinity always raises; NaN depends on the class and version, so it is tried."""
 
     @cache

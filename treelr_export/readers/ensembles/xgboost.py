@@ -16,9 +16,17 @@ from treelr_export.model.columns import Rows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
-from treelr_export.readers.ensembles.categories import Inputs, fits_float32
-from treelr_export.readers.ensembles.checks import describe, release, require
-from treelr_export.readers.ensembles.outputs import MULTI_LABEL, both_classes, by_row, class_labels, leaves_by_row
+from treelr_export.readers.ensembles.common import (
+    MULTI_LABEL,
+    both_classes,
+    by_row,
+    class_labels,
+    describe,
+    leaves_by_row,
+    major_minor,
+    require,
+)
+from treelr_export.readers.ensembles.inputs import EnsembleInputs, fits_float32
 from treelr_export.readers.ensembles.thresholds import (
     SetSplit,
     float32_at_most,
@@ -154,7 +162,7 @@ def _leaf_values(arrays: dict[str, Array]) -> Floats:
     return values
 
 
-def _set_splits(arrays: dict[str, Array], inputs: Inputs, missing: float) -> dict[int, SetSplit]:
+def _set_splits(arrays: dict[str, Array], inputs: EnsembleInputs, missing: float) -> dict[int, SetSplit]:
     is_split, on_set = arrays["left_children"] >= 0, arrays["split_type"] != 0
     require(not np.isnan(arrays["split_conditions"][is_split & ~on_set]).any(), "a threshold is not a number")
     if not on_set.any() and not inputs.categories:
@@ -202,7 +210,7 @@ def _outputs(model: Any, saved: Dump) -> tuple[tuple[ClassLabel, ...] | None, Li
         classes = tuple(range(max(saved.n_margins, 2))) if is_classifier else None
     elif isinstance(model, xgboost.XGBClassifier):
         classes = class_labels(model.classes_)
-        if objective == "binary:logitraw" and release(xgboost) >= (3, 5):  # earlier, predict_proba gave the margin
+        if objective == "binary:logitraw" and major_minor(xgboost) >= (3, 5):  # earlier, predict_proba gave the margin
             link = ("sigmoid",)
         if link != SOFTMAX and saved.n_margins > 1:
             return None, link, MULTI_LABEL

@@ -11,8 +11,8 @@ import xgboost
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.forest import check_size
-from treelr_export.readers.ensembles.categories import Categories, Inputs, column_names
-from treelr_export.readers.ensembles.checks import check_columns, require, unfitted
+from treelr_export.readers.ensembles.common import check_columns, require, unfitted
+from treelr_export.readers.ensembles.inputs import Categories, EnsembleInputs, column_names
 from treelr_export.readers.ensembles.thresholds import to_float32
 
 _INTEGERS = (
@@ -34,7 +34,7 @@ class Dump:
     n_margins: int
     base_score: Floats  # (n_margins,), on the scale of predictions
     objective: str
-    inputs: Inputs
+    inputs: EnsembleInputs
     n_unused: int  # trees past the best round
 
 
@@ -92,7 +92,7 @@ def _as_arrays(fields: dict[str, Any]) -> dict[str, Any]:
     return arrays | {"width": np.array(max(int(fields["tree_param"]["size_leaf_vector"]), 1))}
 
 
-def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
+def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> EnsembleInputs:
     recorded = learner["feature_names"] or None
     names = column_names(recorded, check_columns(int(learner["learner_model_param"]["num_feature"])))
     types = learner["feature_types"]
@@ -109,7 +109,7 @@ def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Inputs:
         encoding = encodings[column]
         if encoding.get("values") or encoding.get("utf8_bytes"):  # otherwise the column held codes
             categories[column] = Categories(names[column], _decode_categories(names[column], encoding), "float32")
-    return Inputs(names, recorded is not None, categories)
+    return EnsembleInputs(names, recorded is not None, categories)
 
 
 def _decode_categories(name: str, encoding: dict[str, Any]) -> list[str] | Array:

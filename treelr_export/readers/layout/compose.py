@@ -19,9 +19,9 @@ from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.assembly import Candidate, assemble, inputs_of, leaves_of
 from treelr_export.readers.pipeline.input_columns import InputColumns
 from treelr_export.readers.pipeline.introspect import end_of, name_of
-from treelr_export.readers.pipeline.steps.encoders import encode, lenient, one_hot
-from treelr_export.readers.pipeline.steps.leaves import as_fitted, trees_read_by
-from treelr_export.readers.pipeline.steps.transform import through, transform
+from treelr_export.readers.pipeline.steps.encoders import encode, ignoring_unknown, one_hot
+from treelr_export.readers.pipeline.steps.leaves import in_encoder_dtype, trees_read_by
+from treelr_export.readers.pipeline.steps.transform import transform, transform_all
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, LeafStates, Lookup, ReferenceRows, SymbolicTable
 from treelr_export.readers.pipeline.trace import Assumption, LayoutMismatch, Trace
 
@@ -75,16 +75,16 @@ def leaf_table(parts: Parts, table: SymbolicTable, trace: Trace, trees: Sequence
             f"The {name_of(parts.trees)} does not end in trees, so it has no leaves to lay out. "
             "Save the trees themselves, or join the parts in a Pipeline."
         )
-    blocks = trace.leaves(parts.ensemble, through(parts.steps, table, trace))
+    blocks = trace.leaves(parts.ensemble, transform_all(parts.steps, table, trace))
     bound, chosen = trace.inputs.bound[-1], list(range(len(blocks)) if trees is None else trees)
     ids = tuple(blocks[tree] for tree in chosen)
     return SymbolicTable(ids, lambda batch: leaves_of(bound, batch)[:, chosen], bound.table.guards, sparse=False)
 
 
-def encoded_leaves(encoder: Any, ids: SymbolicTable, trace: Trace, *, noted: bool = True) -> SymbolicTable:
-    runnable = lenient(encoder)
-    encoded = encode(encoder, ids, trace, noted=noted)
-    return replace(encoded, run=lambda batch: runnable.transform(as_fitted(encoder, ids.run(batch))))
+def encoded_leaves(encoder: Any, ids: SymbolicTable, trace: Trace, *, in_summary: bool = True) -> SymbolicTable:
+    runnable = ignoring_unknown(encoder)
+    encoded = encode(encoder, ids, trace, in_summary=in_summary)
+    return replace(encoded, run=lambda batch: runnable.transform(in_encoder_dtype(encoder, ids.run(batch))))
 
 
 def side_by_side(tables: Sequence[SymbolicTable], head: Any) -> SymbolicTable:

@@ -53,7 +53,7 @@ def assemble_dummies(parts: Parts, leaves: LeafColumns, options: ReadOptions) ->
         ids[tree].append(leaf)
     encoder = _encoder([np.array(of_tree) for of_tree in ids.values()])
     leaf_ids = leaf_table(parts, trace.input_table(sparse=True), trace, list(ids))
-    tables = [encoded_leaves(encoder, leaf_ids, trace, noted=False)]
+    tables = [encoded_leaves(encoder, leaf_ids, trace, in_summary=False)]
     others = {index: name for index, name in enumerate(names) if index not in leaves}
     for column, categories in _other_columns(others, trace.inputs, options).items():
         if None in categories:
@@ -103,7 +103,7 @@ def _category_dummies(column: int, indices: dict[Any, int], trace: Trace) -> tup
     missing = ["nan"] if "nan" in indices else []
     encoder = _encoder([np.array([*categories, *(np.nan for _ in missing)], object)])
     table = trace.inputs.table([column], sparse=False, float32=False, for_trees=False)
-    return encode(encoder, table, trace, noted=False), [indices[text] for text in texts + missing]
+    return encode(encoder, table, trace, in_summary=False), [indices[text] for text in texts + missing]
 
 
 def _is_number(text: str) -> bool:

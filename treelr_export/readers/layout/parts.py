@@ -18,6 +18,7 @@ from treelr_export.readers.pipeline.introspect import (
     is_linear,
     is_trees,
     name_of,
+    parts_in,
     steps_of,
     trees_in,
     unwrap,
@@ -117,12 +118,7 @@ def _opened(part: Any) -> list[Any]:
 
 def _outermost(parts: list[Any]) -> list[Any]:
     """Without the parts that were saved beside the Pipeline or search that they belong to."""
-    inner, waiting = set(), [vars(part) for part in parts if not is_trees(part)]
-    while waiting:
-        for item in contents(waiting.pop()):
-            if is_library_part(item) and id(item) not in inner:
-                inner.add(id(item))
-                waiting += [] if is_trees(item) else [vars(item)]
+    inner = {id(item) for part in parts if not is_trees(part) for item in parts_in(vars(part))}
     return [part for part in parts if id(part) not in inner]
 
 

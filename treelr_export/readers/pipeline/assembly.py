@@ -13,7 +13,7 @@ from treelr_export.model.arrays import Array, Bools, Ints
 from treelr_export.model.columns import Rows, encode, positions
 from treelr_export.model.scorer import Scorer
 from treelr_export.readers.ensembles import is_ours
-from treelr_export.readers.ensembles.categories import column_names
+from treelr_export.readers.ensembles.inputs import column_names
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.fold import fold
 from treelr_export.readers.pipeline.heads import TreePart, probabilities_of, read_predictor

@@ -14,7 +14,7 @@ Monotone: TypeAlias = Callable[[Floats], Floats]  # never decreases, and is defi
 _SIGN = np.uint64(1 << 63)
 
 
-class Hole(NamedTuple):
+class ConstantInterval(NamedTuple):
     """A closed interval of inputs that map to one constant, such as an imputer's `missing_values`."""
 
     low: float
@@ -22,7 +22,7 @@ class Hole(NamedTuple):
     value: float
 
 
-class Line(NamedTuple):
+class ClippedLinear(NamedTuple):
     """`clip(x, low, high) * slope + offset`."""
 
     slope: float = 1.0
@@ -30,58 +30,64 @@ class Line(NamedTuple):
     low: float = -np.inf
     high: float = np.inf
 
-    def then(self, after: "Line") -> "Line":
+    def then(self, after: "ClippedLinear") -> "ClippedLinear":
         """This function followed by `after`."""
         slope, offset, low, high = self
         if slope:
             low, high = np.clip([(after.low - offset) / slope, (after.high - offset) / slope], low, high)
         else:
             offset = min(max(offset, after.low), after.high)
-        return Line(slope * after.slope, offset * after.slope + after.offset, low, high)
+        return ClippedLinear(slope * after.slope, offset * after.slope + after.offset, low, high)
 
 
 @dataclass(frozen=True, eq=False)
 class Number:
-    """An input column after monotone transforms. NaN and the `holes` bypass the transforms, and map to constants."""
+    """An input column after monotone transforms. NaN and the `intervals` bypass the transforms, and map to constants."""
 
     column: int
     steps: tuple[Monotone, ...] = ()
     if_nan: float = np.nan
-    holes: tuple[Hole, ...] = ()  # where two overlap, the first applies
-    line: Line | str = Line()  # noqa: RUF009  # the steps combined, or the name of a nonlinear one
+    intervals: tuple[ConstantInterval, ...] = ()  # where two overlap, the first applies
+    line: ClippedLinear | str = ClippedLinear()  # noqa: RUF009  # the steps combined, or the name of a nonlinear one
 
     @property
     def is_raw(self) -> bool:
-        return not self.steps and not self.holes and bool(np.isnan(self.if_nan))
+        return not self.steps and not self.intervals and bool(np.isnan(self.if_nan))
 
     def __call__(self, x: Floats) -> Floats:
         values = self._apply_steps(x)
-        for low, high, value in reversed(self.holes):
+        for low, high, value in reversed(self.intervals):
             values = np.where((low <= x) & (x <= high), value, values)
         return np.where(np.isnan(x), self.if_nan, values)
 
-    def then(self, step: Monotone, line: Line | str) -> "Number":
+    def then(self, step: Monotone, line: ClippedLinear | str) -> "Number":
         """This column after one more step. `line` is that step's linear form, or its name if it is nonlinear."""
         if isinstance(self.line, str):
             line = self.line
-        elif isinstance(line, Line):
+        elif isinstance(line, ClippedLinear):
             line = self.line.then(line)
-        return replace(self.with_exceptions(lambda x: apply_step(step, x)), steps=(*self.steps, step), line=line)
+        return replace(self.map_constants(lambda x: apply_step(step, x)), steps=(*self.steps, step), line=line)
 
-    def with_exceptions(self, change: Callable[[Floats], Floats]) -> "Number":
+    def map_constants(self, change: Callable[[Floats], Floats]) -> "Number":
         """The same steps, with the values for NaN and for the holes passed through `change`."""
-        if_nan, *values = change(np.array([self.if_nan, *(hole.value for hole in self.holes)]))
-        holes = tuple(hole._replace(value=value) for hole, value in zip(self.holes, values, strict=True))
-        return replace(self, if_nan=if_nan, holes=holes)
+        if_nan, *values = change(np.array([self.if_nan, *(interval.value for interval in self.intervals)]))
+        intervals = tuple(
+            interval._replace(value=value) for interval, value in zip(self.intervals, values, strict=True)
+        )
+        return replace(self, if_nan=if_nan, intervals=intervals)
 
     def replacing(self, low: float, high: float, value: float) -> "Number":
         """This column with every value from `low` to `high` replaced."""
-        changed = self.with_exceptions(lambda x: np.where((low <= x) & (x <= high), value, x))
-        below, last = self.pull(np.array([np.nextafter(low, -np.inf), high]))
+        changed = self.map_constants(lambda x: np.where((low <= x) & (x <= high), value, x))
+        below, last = self.input_thresholds(np.array([np.nextafter(low, -np.inf), high]))
         first = -np.inf if low == -np.inf else np.nextafter(below, np.inf)
-        return replace(changed, holes=(*changed.holes, Hole(first, last, value))) if first <= last else changed
+        return (
+            replace(changed, intervals=(*changed.intervals, ConstantInterval(first, last, value)))
+            if first <= last
+            else changed
+        )
 
-    def pull(self, thresholds: Floats) -> Floats:
+    def input_thresholds(self, thresholds: Floats) -> Floats:
         """For each threshold, the largest input whose transformed value does not exceed it; -inf if there is none.
 
         Inverting the arithmetic would round differently, so this bisects the 2**64 floats with the steps themselves.
@@ -99,8 +105,8 @@ class Number:
         return pulled
 
     @property
-    def hole_edges(self) -> Floats:
-        return np.array([edge for low, high, _ in self.holes for edge in (np.nextafter(low, -np.inf), high)])
+    def interval_edges(self) -> Floats:
+        return np.array([edge for low, high, _ in self.intervals for edge in (np.nextafter(low, -np.inf), high)])
 
     def _apply_steps(self, x: Floats) -> Floats:
         for step in self.steps:

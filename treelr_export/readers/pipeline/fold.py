@@ -12,7 +12,7 @@ from treelr_export.model.evaluate import term_margins
 from treelr_export.model.forest import NO_INTERVAL, Forest, concat
 from treelr_export.model.link import Link
 from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
-from treelr_export.readers.pipeline.derived import CategoryMap, Derived, Line, Number, find_keys
+from treelr_export.readers.pipeline.derived import CategoryMap, ClippedLinear, Derived, Number, find_keys
 from treelr_export.readers.pipeline.heads import LinearPart, TreePart, UnfoldedModel
 from treelr_export.readers.pipeline.input_columns import InputColumns
 from treelr_export.readers.pipeline.pullback import pull_back
@@ -160,9 +160,9 @@ def _category_term(states: CategoryStates, weights: Floats, inputs: InputColumns
         missing, value = _one_kind_of_missing(source, inputs)
         inputs.read_as_number(source.column)
         return NumberTerm(source.column, weights[0], weights[int(np.isnan(value))], missing, (0.0, 0.0))
-    if source.steps or any(hole.low != hole.high for hole in source.holes):
+    if source.steps or any(interval.low != interval.high for interval in source.intervals):
         raise _not_linear(source, inputs)
-    keys = np.union1d(states.keys, [hole.low for hole in source.holes])
+    keys = np.union1d(states.keys, [interval.low for interval in source.intervals])
     rows = weights[find_keys(states.keys, source(np.append(keys, np.nan)))]
     return CategoryTerm(source.column, keys, rows[:-1], weights[-2], rows[-1])
 
@@ -176,10 +176,10 @@ def _moved_terms(term: Term, column: Derived, inputs: InputColumns) -> tuple[lis
         return [replace(term, column=column.column)], 0.0
     if isinstance(term, CategoryTerm):
         weights = np.vstack([term.weights, term.if_unseen, term.if_missing])
-        points = replace(column, holes=tuple(hole for hole in column.holes if hole.high < np.inf))
+        points = replace(column, intervals=tuple(interval for interval in column.intervals if interval.high < np.inf))
         return [_category_term(CategoryStates(points, term.categories), weights, inputs)], 0.0
     marked = column if term.missing == NO_INTERVAL else column.replacing(*term.missing, np.nan)
-    clipped = marked.then(lambda x: np.clip(x, *term.bounds), Line(1.0, 0.0, *term.bounds))
+    clipped = marked.then(lambda x: np.clip(x, *term.bounds), ClippedLinear(1.0, 0.0, *term.bounds))
     moved, constant = _number_term(clipped, term.weights, inputs)
     stays_missing = np.isnan(_one_kind_of_missing(clipped, inputs)[1])
     return [replace(moved, if_missing=term.if_missing - constant) if stays_missing else moved], constant
@@ -187,9 +187,9 @@ def _moved_terms(term: Term, column: Derived, inputs: InputColumns) -> tuple[lis
 
 def _one_kind_of_missing(column: Number, inputs: InputColumns) -> tuple[tuple[float, float], float]:
     """The interval that counts as NaN does, and their value."""
-    if not column.holes:
+    if not column.intervals:
         return NO_INTERVAL, column.if_nan
-    (low, high, value), *others = column.holes
+    (low, high, value), *others = column.intervals
     if others or not np.array_equal(value, column.if_nan, equal_nan=True):
         raise TreeLRError(
             f"The head reads column {inputs.names[column.column]!r} with more than one marker for a missing value, "

@@ -19,15 +19,14 @@ from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Floats, offsets
 from treelr_export.model.link import IDENTITY, LOGISTIC, ONE_VS_REST, SOFTMAX, Affine, Branches, Interpolate, Link, Log
 from treelr_export.model.scorer import ClassLabel
-from treelr_export.readers.ensembles.checks import release, require
-from treelr_export.readers.ensembles.outputs import class_labels, scaled
+from treelr_export.readers.ensembles.common import class_labels, major_minor, require, scaling_link
 from treelr_export.readers.pipeline.introspect import is_linear, is_trees, name_of, steps_of, unwrap
-from treelr_export.readers.pipeline.steps.transform import through
+from treelr_export.readers.pipeline.steps.transform import transform_all
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, Guard, SymbolicTable
 from treelr_export.readers.pipeline.trace import Trace, require_fitted
 
 # From 1.10 a calibrator reads predict_proba before decision_function, and all but the isotonic take its logits.
-_PROBABILITIES_FIRST = release(sklearn) >= (1, 10)
+_PROBABILITIES_FIRST = major_minor(sklearn) >= (1, 10)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +61,7 @@ class UnfoldedModel:
 def read_predictor(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
     model = unwrap(model)
     if isinstance(model, Pipeline) and (steps := steps_of(model)):
-        return read_predictor(steps[-1], through(steps[:-1], table, trace), trace)
+        return read_predictor(steps[-1], transform_all(steps[:-1], table, trace), trace)
     if is_trees(model):
         return _trees(model, table, trace)
     if isinstance(model, CalibratedClassifierCV):
@@ -129,7 +128,7 @@ def _linear_link(head: Any, n_margins: int) -> Link | None:
     # Before scikit-learn 1.8, LogisticRegression could also be one-vs-rest, or multinomial on two classes.
     style = getattr(head, "multi_class", None) if isinstance(head, LogisticRegression) else "ovr"
     if n_margins == 1:
-        return scaled(2 if style == "multinomial" else 1, 1) + LOGISTIC
+        return scaling_link(2 if style == "multinomial" else 1, 1) + LOGISTIC
     return ONE_VS_REST if style == "ovr" or head.solver == "liblinear" else SOFTMAX
 
 
@@ -173,7 +172,12 @@ def _calibration(fold: Any, member: UnfoldedModel, classes: tuple[ClassLabel, ..
     response = None if _PROBABILITIES_FIRST and member.link is not None else member.decision
     log = _clipped_log(member) if _PROBABILITIES_FIRST and response is None else None
     if fold.method == "temperature" and log:
-        return (*probabilities_of(member, fold.estimator), log, *scaled(calibrators[0].beta_, len(classes)), "softmax")
+        return (
+            *probabilities_of(member, fold.estimator),
+            log,
+            *scaling_link(calibrators[0].beta_, len(classes)),
+            "softmax",
+        )
     if fold.method == "temperature":
         return _temperature(float(calibrators[0].beta_), member, fold.estimator)
     if fold.method == "sigmoid" and log:
@@ -208,14 +212,16 @@ def _temperature(beta: float, member: UnfoldedModel, estimator: Any) -> Link:
     n_classes = len(member.classes or ())
     ending = LOGISTIC if n_classes == 2 else SOFTMAX
     if member.decision is not None:  # two classes get the logits -d and d
-        return member.decision + (scaled(2 * beta, 1) if n_classes == 2 else scaled(beta, n_classes)) + ending
+        return (
+            member.decision + (scaling_link(2 * beta, 1) if n_classes == 2 else scaling_link(beta, n_classes)) + ending
+        )
     link = probabilities_of(member, estimator)
     if link[-len(ending) :] != ending:
         raise TreeLRError(
             f"Temperature scaling of a {name_of(estimator)} takes the logarithm of its probabilities, which the graph "
             "cannot. Calibrate with method='sigmoid' or 'isotonic'."
         )
-    return link[: -len(ending)] + scaled(beta, 1 if n_classes == 2 else n_classes) + ending
+    return link[: -len(ending)] + scaling_link(beta, 1 if n_classes == 2 else n_classes) + ending
 
 
 def _positive(link: Link) -> Link:

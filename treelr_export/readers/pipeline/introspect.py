@@ -1,6 +1,5 @@
 """Tell what kind of part an object is, and look inside the user's objects without running them."""
 
-import functools
 import types
 from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
@@ -20,7 +19,8 @@ from sklearn.svm import LinearSVC, LinearSVR
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import inert_name
 from treelr_export.readers.ensembles import is_ensemble, is_ours
-from treelr_export.readers.ensembles.checks import unfitted
+from treelr_export.readers.ensembles.common import unfitted
+from treelr_export.readers.files.sandbox import children_of, walk
 
 _NOTES = (str, bytes, Number, np.generic, date, timedelta, PurePath, range, types.NoneType, types.ModuleType)
 _DATA_LIBRARIES = ("numpy", "pandas", "scipy", "polars", "pyarrow")
@@ -90,53 +90,37 @@ def end_of(part: Any, index: int) -> Any:
         part = inner[index]
 
 
-def contents(holder: Any) -> list[Any]:
+def contents(holder: object) -> list[Any]:
     """The library parts, data and objects of the user's classes that `holder` is or holds. Parts are not opened."""
-    items, seen, pending = [], {}, [holder]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, _NOTES) or id(item) in seen:
-            continue
-        seen[id(item)] = item
-        is_container = isinstance(item, Mapping | list | tuple | set | frozenset) and not hasattr(item, "predict_proba")
-        if isinstance(item, np.ndarray) and item.dtype == object:
-            if item.size and not isinstance(np.asarray(item).flat[0], _NOTES):  # a vocabulary is not worth reading
-                pending += item.ravel().tolist()[::-1]
-        elif not is_container:
-            items.append(item)
-        if not is_library_part(item) and not is_data(item):
-            pending += list(_inside(item))[::-1]
-    return items
+    return [item for item in walk(holder, _children) if not isinstance(item, _NOTES) and not is_container(item)]
 
 
-def trees_in(part: Any) -> list[Any]:
+def trees_in(part: object) -> list[Any]:
     """Every ensemble anywhere inside a part, fitted or not."""
-    items, seen, pending = [], set(), [part]
-    while pending:
-        for item in contents(pending.pop()):
-            if id(item) not in seen:
-                seen.add(id(item))
-                if is_trees(item):
-                    items.append(item)
-                elif is_library_part(item):
-                    pending.append(vars(item))
-    return items
+    return list(filter(is_trees, parts_in(part)))
 
 
-def _inside(item: Any) -> Iterator[Any]:
-    if isinstance(item, Mapping):
-        yield from item.values()
-    elif isinstance(item, list | tuple | set | frozenset):
-        yield from item
-    if isinstance(item, types.MethodType):
-        yield item.__self__
-    elif isinstance(item, functools.partial):
-        yield from (item.func, item.args, item.keywords)
+def parts_in(holder: object) -> list[Any]:
+    """The library parts that `holder` is or holds, and those inside them."""
+
+    def children(item: object) -> Iterator[object]:
+        return children_of(item) if is_library_part(item) and not is_trees(item) else _children(item)
+
+    return list(filter(is_library_part, walk(holder, children)))
+
+
+def is_container(item: object) -> bool:
+    if isinstance(item, np.ndarray):
+        return bool(item.dtype == object)
+    return isinstance(item, Mapping | list | tuple | set | frozenset) and not hasattr(item, "predict_proba")
+
+
+def _children(item: object) -> Iterator[object]:
+    if isinstance(item, np.ndarray):
+        if item.size and not isinstance(np.asarray(item).flat[0], _NOTES):  # a vocabulary is not worth reading
+            yield from children_of(item)
     elif isinstance(item, types.FunctionType):
-        used = [item.__globals__.get(name) for name in item.__code__.co_names]
-        yield from filter(is_library_part, used)
+        yield from filter(is_library_part, map(item.__globals__.get, item.__code__.co_names))
         yield from (item.__defaults__, item.__kwdefaults__, *(cell.cell_contents for cell in item.__closure__ or ()))
-    elif not isinstance(item, type):
-        yield from getattr(item, "__dict__", {}).values()
-        slots = (slot for kind in type(item).__mro__ for slot in vars(kind).get("__slots__", ()))
-        yield from (getattr(item, slot, None) for slot in slots if not slot.startswith("__"))
+    elif not isinstance(item, _NOTES) and not is_library_part(item) and not is_data(item):
+        yield from children_of(item)

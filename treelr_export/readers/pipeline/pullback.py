@@ -86,21 +86,21 @@ def _fold_missing(column: Derived, old_feature: Feature) -> tuple[Derived, tuple
         return replace(column, source=source), interval, old_feature
     if old_feature.missing != NO_INTERVAL:
         column = column.replacing(*old_feature.missing, np.nan)
-    if column.holes and np.array_equal(column.holes[0].value, column.if_nan, equal_nan=True):
-        (low, high, _), *others = column.holes
-        return replace(column, holes=tuple(others)), (float(low), float(high)), Feature(old_feature.column)
+    if column.intervals and np.array_equal(column.intervals[0].value, column.if_nan, equal_nan=True):
+        (low, high, _), *others = column.intervals
+        return replace(column, intervals=tuple(others)), (float(low), float(high)), Feature(old_feature.column)
     return column, NO_INTERVAL, Feature(old_feature.column)
 
 
 def _discontinuities(column: Derived, old_feature: Feature, thresholds: Floats, is_text: bool) -> Floats:
     """The inputs at which the column jumps. Adjacent categories that no threshold separates count as one."""
     if isinstance(column, Number):
-        return np.concatenate([column.hole_edges, [-np.inf, np.inf]])
+        return np.concatenate([column.interval_edges, [-np.inf, np.inf]])
     edges = np.union1d(column.keys - 1 if is_text else np.nextafter(column.keys, -np.inf), column.keys)
     values = column.values[find_keys(column.keys, np.append(edges, np.inf))]
     bins = np.where(is_missing(values, *old_feature.missing), -1, np.searchsorted(np.unique(thresholds), values))
     edges = edges[bins[:-1] != bins[1:]]
-    return np.concatenate([column.source.pull(edges), column.source.hole_edges, [-np.inf, np.inf]])
+    return np.concatenate([column.source.input_thresholds(edges), column.source.interval_edges, [-np.inf, np.inf]])
 
 
 def _input_thresholds(view: Forest, splits: Ints, column: Derived, edges: Floats, is_text: bool) -> tuple[Ints, Floats]:
@@ -110,7 +110,7 @@ def _input_thresholds(view: Forest, splits: Ints, column: Derived, edges: Floats
     if isinstance(column, Number):
         split_nodes, thresholds = _thresholds_of(view, splits)
         nodes = np.concatenate([nodes, split_nodes])
-        x = np.concatenate([x, column.pull(thresholds)])
+        x = np.concatenate([x, column.input_thresholds(thresholds)])
     x = np.floor(x) if is_text else x
     order = np.lexsort((x, nodes))
     nodes, x = nodes[order], x[order]

@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from treelr_export.errors import TreeLRError
-from treelr_export.readers.ensembles.checks import unfitted
+from treelr_export.readers.ensembles.common import unfitted
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.derived import Number
 from treelr_export.readers.pipeline.input_columns import InputColumns

@@ -22,7 +22,7 @@ from treelr_export.readers.pipeline.symbolic import (
     ReferenceRows,
     SymbolicTable,
 )
-from treelr_export.readers.pipeline.trace import Misfit, Trace
+from treelr_export.readers.pipeline.trace import LayoutMismatch, Trace
 
 Encoder: TypeAlias = OneHotEncoder | OrdinalEncoder | TargetEncoder
 
@@ -36,8 +36,8 @@ class _ColumnEncoding:
     strict: bool = False  # Python raises on an unknown category; the graph takes it as missing
 
 
-def encode(encoder: Encoder, table: SymbolicTable, trace: Trace, *, noted: bool = True) -> SymbolicTable:
-    """The table after an encoder. Pass `noted=False` to keep an internal encoder out of the export's summary."""
+def encode(encoder: Encoder, table: SymbolicTable, trace: Trace, *, in_summary: bool = True) -> SymbolicTable:
+    """The table after an encoder. Pass `in_summary=False` to keep an internal encoder out of the export's summary."""
     blocks = []
     guards = [table.finite(allow_nan=True)]
     for column, encoding in enumerate(_column_encodings(encoder)):
@@ -55,17 +55,17 @@ def encode(encoder: Encoder, table: SymbolicTable, trace: Trace, *, noted: bool 
             category_index = np.where(unknown, category_index[-1], category_index)
         blocks.append(Lookup.of(states, encoding.output[category_index]))
     if table.has_leaves and isinstance(encoder, OneHotEncoder) and encoder.handle_unknown == "error":
-        trace.stand_in(encoder, lenient(encoder))
+        trace.stand_in(encoder, ignoring_unknown(encoder))
     is_sparse = isinstance(encoder, OneHotEncoder) and encoder.sparse_output
     float32 = np.dtype(getattr(encoder, "dtype", np.float64)) == np.float32
     encoded = table.after(encoder, blocks, *guards, sparse=is_sparse, float32=float32)
-    if noted:
+    if in_summary:
         read = counted(table.width, "tree" if table.has_leaves else "column")
         trace.note(encoder, f"{read} to {counted(encoded.width, 'column')}")
     return encoded
 
 
-def lenient(encoder: OneHotEncoder) -> OneHotEncoder:
+def ignoring_unknown(encoder: OneHotEncoder) -> OneHotEncoder:
     """The same encoder, giving zeros for a leaf that it never saw instead of raising, as the graph does.
 
     If the encoder was fitted on held-out rows, most generated rows reach such a leaf, and the reference model could
@@ -177,7 +177,7 @@ def _check_leaves(encoder: Encoder, encoding: _ColumnEncoding, category_index: I
     is_explicit = not isinstance(encoder.categories, str)  # an explicit range of ids may hold more than the leaves
     if len(not_leaves) == len(encoding.categories) or (len(not_leaves) and not is_explicit):
         leaf = encoding.categories[not_leaves[0]]
-        raise Misfit(
+        raise LayoutMismatch(
             f"The {name_of(encoder)} was fitted on leaf {leaf} of tree {leaves.tree}, but that "
             "tree has no such leaf. Check that the encoder and the trees come from one training run."
         )

@@ -9,7 +9,7 @@ from sklearn.impute import MissingIndicator, SimpleImputer
 
 from treelr_export.model.arrays import Bools, Floats
 from treelr_export.readers.pipeline.derived import Number
-from treelr_export.readers.pipeline.input_columns import InputColumns, is_blank
+from treelr_export.readers.pipeline.input_columns import InputColumns, is_missing_category
 from treelr_export.readers.pipeline.symbolic import Block, CategoryStates, Guard, Lookup, SymbolicTable
 
 Marker: TypeAlias = float | str | None  # a step's `missing_values`
@@ -46,22 +46,22 @@ def indicate(step: MissingIndicator, table: SymbolicTable, inputs: InputColumns)
 
 def _marker_to_nan(column: Number, marker: Marker, inputs: InputColumns) -> Number:
     """The column with the step's `missing_values` turned into NaN."""
-    if is_blank(marker):
+    if is_missing_category(marker):
         if column.is_raw:
-            inputs.spell_blank(column.column, marker)
+            inputs.note_missing_spelling(column.column, marker)
         return column
     key = float(inputs.keys(column, np.array([marker], object))[0])
     if isinstance(marker, str):
-        inputs.spell_blank(column.column, marker)  # so an empty string is the marker too
+        inputs.note_missing_spelling(column.column, marker)  # so an empty string is the marker too
     return column.replacing(key, key, np.nan)
 
 
 def _filled(column: Number, fill: float) -> Number:
-    return column.with_exceptions(lambda x: np.where(np.isnan(x), fill, x))
+    return column.map_constants(lambda x: np.where(np.isnan(x), fill, x))
 
 
 def _is_marker(values: Floats, marker: Marker) -> Bools:
-    return np.isnan(values) if is_blank(marker) else np.asarray(values == marker)
+    return np.isnan(values) if is_missing_category(marker) else np.asarray(values == marker)
 
 
 def _filled_lookup(block: Lookup, fill_values: Floats, marker: Marker) -> Lookup:
@@ -80,4 +80,4 @@ def _indicators(step: MissingIndicator, table: SymbolicTable, inputs: InputColum
 
 
 def _input_guard(step: SimpleImputer | MissingIndicator, table: SymbolicTable) -> Guard:
-    return table.finite(allow_nan=is_blank(step.missing_values) or isinstance(step.missing_values, str))
+    return table.finite(allow_nan=is_missing_category(step.missing_values) or isinstance(step.missing_values, str))

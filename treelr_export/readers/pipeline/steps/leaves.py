@@ -14,15 +14,15 @@ from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Array, Ints
 from treelr_export.model.forest import Forest
 from treelr_export.readers.pipeline.introspect import contents, is_library_part, is_trees, name_of, unwrap
-from treelr_export.readers.pipeline.steps.encoders import encode, leaf_ids, lenient
+from treelr_export.readers.pipeline.steps.encoders import encode, ignoring_unknown, leaf_ids
 from treelr_export.readers.pipeline.symbolic import SymbolicTable
-from treelr_export.readers.pipeline.trace import Doubt, Trace
+from treelr_export.readers.pipeline.trace import Assumption, Trace
 
 
 def embed(trees: RandomTreesEmbedding, table: SymbolicTable, trace: Trace) -> SymbolicTable:
     """RandomTreesEmbedding, which one-hot encodes its leaves with an internal encoder."""
     ids = table.after(trees, trace.leaves(trees, table))
-    return replace(encode(trees.one_hot_encoder_, ids, trace, noted=False), run=ids.run)
+    return replace(encode(trees.one_hot_encoder_, ids, trace, in_summary=False), run=ids.run)
 
 
 def user_step(step: object, table: SymbolicTable, trace: Trace, next_step: BaseEstimator | None) -> SymbolicTable:
@@ -40,7 +40,7 @@ def user_step(step: object, table: SymbolicTable, trace: Trace, next_step: BaseE
             f"The step {name_of(code)} is code of your own, which cannot be turned into a graph unless it only gives "
             "the leaves of one ensemble. Replace it with scikit-learn's steps, or run it before the model."
         )
-    ensemble = trace.given.fitted_on(trees[0], table.sparse)
+    ensemble = trace.ensemble(trees[0], table)
     encoder = encoders[0] if encoders else next_step
     tree_indices = trees_read_by(encoder, ensemble.scorer.forest) if isinstance(encoder, OneHotEncoder) else None
     leaves = trace.leaves(trees[0], table)
@@ -51,13 +51,13 @@ def user_step(step: object, table: SymbolicTable, trace: Trace, next_step: BaseE
         trace.visit(encoder, result)
         result = replace(encode(encoder, result, trace), run=result.run)
     if inert_name(code) is not None:
-        doubt = f"the step {name_of(code)} is code of your own, which may do more than give the leaves"
-        trace.doubts.append(Doubt(doubt, code))
+        assumption = f"the step {name_of(code)} is code of your own, which may do more than give the leaves"
+        trace.assumptions.append(Assumption(assumption, code))
 
         def apply_trees(X: ArrayLike) -> Array | sparse.spmatrix:
             ids = ensemble.apply(X)[:, slice(None) if tree_indices is None else tree_indices]
-            ids = as_fitted(encoder, ids) if isinstance(encoder, OneHotEncoder) else ids
-            return lenient(encoder).transform(ids) if encoders else ids
+            ids = in_encoder_dtype(encoder, ids) if isinstance(encoder, OneHotEncoder) else ids
+            return ignoring_unknown(encoder).transform(ids) if encoders else ids
 
         trace.stand_in(step, FunctionTransformer(apply_trees))
     return result
@@ -98,7 +98,7 @@ def holds_leaves(encoder: OneHotEncoder, forest: Forest, trees: Ints) -> bool:
     )
 
 
-def as_fitted(encoder: OneHotEncoder, ids: Ints) -> Array:
+def in_encoder_dtype(encoder: OneHotEncoder, ids: Ints) -> Array:
     """Leaf ids as the encoder saw them, which may be as text."""
     example = encoder.categories_[0][0]
     if not isinstance(example, str):

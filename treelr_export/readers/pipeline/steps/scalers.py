@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
-from treelr_export.readers.pipeline.derived import Line, Number, apply_step
+from treelr_export.readers.pipeline.derived import ClippedLinear, Number, apply_step
 from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.pipeline.symbolic import Block, Lookup, SymbolicTable
 
@@ -25,7 +25,7 @@ class MonotoneTransform:
 
     name: str
     apply: ColumnFunction
-    line: Callable[[int], Line] | None = None  # a column's slope and offset, if the transform is linear
+    line: Callable[[int], ClippedLinear] | None = None  # a column's slope and offset, if the transform is linear
     domain_min: float = -np.inf  # anything less becomes NaN
 
 
@@ -42,7 +42,7 @@ def ufunc_transform(function: np.ufunc) -> MonotoneTransform:
 def weight_transform(weight: float) -> MonotoneTransform:
     if not weight > 0:
         raise TreeLRError(f"A transformer weight is {weight}, but only positive weights are supported. Drop the step.")
-    return MonotoneTransform("a transformer weight", lambda x, _: x * weight, lambda _: Line(weight))
+    return MonotoneTransform("a transformer weight", lambda x, _: x * weight, lambda _: ClippedLinear(weight))
 
 
 def scaler_transform(step: BaseEstimator, table: SymbolicTable) -> MonotoneTransform | None:
@@ -62,7 +62,7 @@ def scaler_transform(step: BaseEstimator, table: SymbolicTable) -> MonotoneTrans
             monotone = MonotoneTransform(
                 name,
                 lambda x, j: np.add(np.multiply(x, step.scale_[j], out=x), step.min_[j], out=x),
-                lambda j: Line(float(step.scale_[j]), float(step.min_[j])),
+                lambda j: ClippedLinear(float(step.scale_[j]), float(step.min_[j])),
             )
             return _clipped(monotone, *step.feature_range) if step.clip else monotone
         case preprocessing.Binarizer():
@@ -120,9 +120,9 @@ def _center_and_scale(name: str, center: Array | None, scale: Array | None, tabl
             x /= scale[j]
         return x
 
-    def line(j: int) -> Line:
+    def line(j: int) -> ClippedLinear:
         slope = 1.0 if scale is None else 1 / float(scale[j])
-        return Line(slope, 0.0 if center is None else -float(center[j]) * slope)
+        return ClippedLinear(slope, 0.0 if center is None else -float(center[j]) * slope)
 
     return MonotoneTransform(name, apply, line)
 
@@ -133,7 +133,7 @@ def _clipped(monotone: MonotoneTransform, low: float, high: float) -> MonotoneTr
     return MonotoneTransform(
         monotone.name,
         lambda x, j: np.clip(monotone.apply(x, j), float(low), float(high)),
-        lambda j: line(j).then(Line(low=low, high=high)),
+        lambda j: line(j).then(ClippedLinear(low=low, high=high)),
     )
 
 

@@ -34,7 +34,7 @@ _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preproce
 _ALWAYS_DENSE = (preprocessing.MinMaxScaler, preprocessing.KBinsDiscretizer, preprocessing.PowerTransformer)
 
 
-def through(steps: Sequence[object], table: SymbolicTable, trace: Trace) -> SymbolicTable:
+def transform_all(steps: Sequence[object], table: SymbolicTable, trace: Trace) -> SymbolicTable:
     """The table after each of the steps in turn."""
     for step, next_step in zip(steps, [*steps[1:], None], strict=False):
         table = transform(step, table, trace, next_step)
@@ -45,7 +45,7 @@ def transform(step: BaseEstimator, table: SymbolicTable, trace: Trace, next_step
     """The table after one step. If that is user code, an encoder as `next_step` shows which trees it outputs."""
     step = unwrap(step)
     if isinstance(step, Pipeline):
-        return through(steps_of(step), table, trace)
+        return transform_all(steps_of(step), table, trace)
     if table.sparse is None and is_library_part(step) and hasattr(step, "feature_names_in_"):
         table = replace(table, sparse=False)  # it was fitted on a data frame
     if isinstance(step, ColumnTransformer | FeatureUnion):
@@ -87,7 +87,7 @@ def _monotone_step(step: BaseEstimator, table: SymbolicTable, trace: Trace) -> S
         guards.append(replace(table, blocks=tuple(blocks)).finite(allow_nan=False))
     scaled = table.after(step, blocks, *guards, sparse=sparse)
     if isinstance(step, preprocessing.KBinsDiscretizer) and step.encode != "ordinal":
-        binned = encode(step._encoder, scaled, trace, noted=False)
+        binned = encode(step._encoder, scaled, trace, in_summary=False)
         return replace(binned, run=scaled.run, float32=table.float32)
     return scaled
 

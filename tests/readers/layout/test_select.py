@@ -14,7 +14,7 @@ from sklearn.preprocessing import FunctionTransformer, LabelEncoder, OneHotEncod
 
 from tests.readers.checking import boosted, check, clicks, forest, leaves, lgbm, numbers, with_holes, xgb
 from treelr_export.errors import ParityError, TreeLRError
-from treelr_export.export.pipeline import to_onnx
+from treelr_export.export.api import to_onnx
 from treelr_export.readers.files.models import load_models
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.read import read_model
@@ -47,7 +47,7 @@ def test_hand_made_offsets_are_stated_or_proved(shift, layout):
     with pytest.raises(TreeLRError, match=r"could be 'tree\*6\+leaf' or 'tree\*6\+leaf-1'.*--expect.*--layout"):
         read_model((trees, head))
     check((trees, head), X, scores, layout=layout.replace("+", " + ").upper())
-    assert f"Layout: {layout}" in check((trees, head), X, scores, expect=scores[:, 1]).description
+    assert f"Layout: {layout}" in check((trees, head), X, scores, expect=scores[:, 1]).source.description
 
 
 def test_a_wrong_stated_layout_fails_on_the_expected_scores():
@@ -67,14 +67,14 @@ def test_cumulative_node_counts_after_raw_columns():
     trees = forest().fit(X, y)
     counts = np.cumsum([0, *(tree.tree_.node_count for tree in trees)])
     head, scores = fitted_head(np.hstack([X, by_hand(trees.apply(X), counts[:-1], counts[-1])]), y)
-    assert "Layout: raw, offset+leaf" in check((trees, head), X, scores, expect=scores).description
+    assert "Layout: raw, offset+leaf" in check((trees, head), X, scores, expect=scores).source.description
 
 
 def test_ranks_of_leaves_with_no_encoder_saved():
     X, y = numbers()
     trees = xgb().fit(X, y)
     head, scores = fitted_head(OneHotEncoder().fit_transform(trees.apply(X)), y)
-    assert "Layout: offset+rank" in check((trees, head), X, scores, expect=scores).description
+    assert "Layout: offset+rank" in check((trees, head), X, scores, expect=scores).source.description
 
 
 def test_raw_columns_on_either_side():
@@ -84,7 +84,7 @@ def test_raw_columns_on_either_side():
     head, scores = fitted_head(sparse.hstack([encoded, X]), y)
     with pytest.raises(TreeLRError, match="could be 'leaves, raw' or 'raw, leaves'"):
         read_model((trees, encoder, head))
-    assert "Layout: leaves, raw" in check((trees, encoder, head), X, scores, expect=scores).description
+    assert "Layout: leaves, raw" in check((trees, encoder, head), X, scores, expect=scores).source.description
     head, scores = fitted_head(sparse.hstack([X[:, 1:3], encoded, X[:, :1]]), y)
     check((trees, encoder, head), X, scores, layout="raw(1:3), leaves, raw(0)")
 
@@ -94,7 +94,7 @@ def test_where_a_loose_scaler_applies_is_proved():
     trees, encoder, scaler = xgb().fit(X, y), OneHotEncoder(), StandardScaler()
     head, scores = fitted_head(sparse.hstack([scaler.fit_transform(X), encoder.fit_transform(trees.apply(X))]), y)
     model = {"scaler": scaler, "gbdt": trees, "enc": encoder, "lr": head}
-    assert "Layout: prepared raw, leaves" in check(model, X, scores, expect=scores).description
+    assert "Layout: prepared raw, leaves" in check(model, X, scores, expect=scores).source.description
     alone = xgb().fit(scaler.transform(X), y)
     with pytest.raises(TreeLRError, match="could be 'prepared leaves'"):
         read_model((scaler, alone))
@@ -156,7 +156,7 @@ def test_get_dummies_names_record_the_layout():
     matrix = pd.get_dummies(pd.concat([frame[["price", "site", "slot"]], ids], axis=1), columns=["site", *ids, "slot"])
     head, scores = fitted_head(matrix, y)
     export = check((trees, head), frame, scores, sample=True)
-    assert "get_dummies: 66 leaf columns, known by name" in export.description
+    assert "get_dummies: 66 leaf columns, known by name" in export.source.description
 
 
 def test_expected_scores_are_checked_even_where_nothing_is_in_doubt():
@@ -196,16 +196,16 @@ class GbdtLr:
         return self.lr.predict_proba(self.encode(X))[:, 1] * self.factor
 
 
-def test_an_own_class_is_its_own_judge_when_trusted():
+def test_a_users_class_is_the_reference_when_trusted():
     X, y = numbers()
     model = GbdtLr().fit(X, y)
     export = check(model, X, np.column_stack([1 - model.predict_proba(X), model.predict_proba(X)]))
-    assert "the GbdtLr's own code" in str(export) and "Layout: tree*6+leaf-1" in export.description
+    assert "the GbdtLr's code" in str(export) and "Layout: tree*6+leaf-1" in export.source.description
     with pytest.raises(ParityError):
         to_onnx(GbdtLr(factor=0.9).fit(X, y))
 
 
-def test_an_own_class_that_was_not_loaded_needs_scores(tmp_path):
+def test_a_users_class_that_was_not_loaded_needs_scores(tmp_path):
     X, y = numbers()
     model = GbdtLr().fit(X, y)
     scores, inert = model.predict_proba(X), not_loaded(model, tmp_path)
@@ -243,11 +243,11 @@ class WithLeaves(TransformerMixin, BaseEstimator):
         return sparse.hstack([X, self.encoder_.transform(self.trees_.apply(X))])
 
 
-def test_an_own_transformer_that_adds_leaves_to_the_columns(tmp_path):
+def test_a_users_transformer_that_adds_leaves_to_the_columns(tmp_path):
     X, y = numbers()
     model = make_pipeline(WithLeaves(), LogisticRegression(max_iter=30)).fit(X, y)
     scores = model.predict_proba(X)
-    assert "Layout: raw, leaves" in check(model, X, scores).description
+    assert "Layout: raw, leaves" in check(model, X, scores).source.description
     check(not_loaded(model, tmp_path), X, scores, expect=scores)
 
 
@@ -260,7 +260,7 @@ def test_xgboost_on_sparse_rows_is_refused_until_that_is_stated_or_shown():
         read_model(trees)
     check(trees, X, scores, missing=0)
     check(trees, sparse.csr_matrix(X), scores, sample=True)
-    assert "NaN and 0" in check(trees, X, scores, expect=scores).missing
+    assert "NaN and 0" in check(trees, X, scores, expect=scores).source.missing
 
 
 def test_a_missing_value_that_xgboost_did_not_save_is_found_from_scores():
@@ -268,7 +268,7 @@ def test_a_missing_value_that_xgboost_did_not_save_is_found_from_scores():
     X = with_holes(X, -999)
     trees = xgb(missing=-999).fit(X, y)
     booster = xgboost.Booster(model_file=trees.get_booster().save_raw("json"))
-    assert check(booster, X, trees.predict_proba(X), expect=trees.predict_proba(X)).missing == "NaN and -999"
+    assert check(booster, X, trees.predict_proba(X), expect=trees.predict_proba(X)).source.missing == "NaN and -999"
 
 
 class Broken(GbdtLr):

@@ -11,7 +11,7 @@ import numpy as np
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Dtype, Floats, Ints
 from treelr_export.model.columns import Column, Rows, positions
-from treelr_export.readers.ensembles.checks import require
+from treelr_export.readers.ensembles.common import require
 from treelr_export.readers.ensembles.thresholds import SetSplit, just_below, to_float32
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def _is_exact_in(dtype: Dtype, category: object) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
+class EnsembleInputs:
     """The columns that an ensemble was fitted on."""
 
     names: Sequence[str]
