@@ -34,7 +34,7 @@ class Case:
 
     @cached_property
     def source(self) -> Any:
-        return read_model(self.model, trust=True)
+        return read_model(self.model)
 
     def graph(self, **options: bool) -> Any:
         return build_model(self.source.scorer, dtype=self.dtype, source={}, named=self.source.named, **options)

@@ -9,11 +9,12 @@ import pytest
 from tests.export.forests import Misread, full_tree_classifier
 from treelr_export import ParityError, Predictor, TreeLRError, to_onnx, verify
 from treelr_export.export import pipeline as export
-from treelr_export.export.pipeline import export_model
+from treelr_export.export.pipeline import GraphOptions, export_model, wanted_outputs
 from treelr_export.model import evaluate
 from treelr_export.model.columns import Column
 from treelr_export.model.link import IDENTITY, Interpolate
 from treelr_export.model.scorer import CategoryTerm, NumberTerm
+from treelr_export.readers.options import read_options
 
 SCORER = full_tree_classifier(n_trees=10, depth=3, n_columns=8)
 DEEP_SPLITS = SCORER.forest.levels[-1][[0, 13, 39]]
@@ -26,7 +27,9 @@ def changed(scorer, field, index, change):
 
 
 def test_a_faithful_export_passes_on_every_engine():
-    parity = export_model(Misread(SCORER), np.random.default_rng(0).normal(size=(50, 8)), leaves=True).parity
+    parity = export_model(
+        Misread(SCORER), read_options(np.random.default_rng(0).normal(size=(50, 8))), GraphOptions(outputs=("leaves",))
+    ).parity
     assert parity.coverage.is_complete and parity.n_given_checked == 50
     assert {name.split()[0] for name in parity.engines} == {"onnxruntime", "kernel"}
     assert 0 < parity.worst_error < 1e-6
@@ -136,7 +139,7 @@ def test_the_worst_of_the_users_rows_is_named():
 def test_sums_are_widened_where_float32_misses_the_bound(margin):
     signs = np.where(SCORER.forest.tree_of_leaf % 2, 3000.0, -3000.0)[:, None]
     huge = replace(SCORER, forest=SCORER.forest.with_values(SCORER.forest.values + signs))
-    result = export_model(Misread(huge), margin=margin)
+    result = export_model(Misread(huge), graph=GraphOptions(outputs=wanted_outputs(margin=margin)))
     assert result.widened and "higher precision" in str(result)
     X = np.random.default_rng(0).normal(size=(200, 8))
     np.testing.assert_allclose(Predictor(result.proto).predict_proba(X), evaluate.scores(huge, X), atol=1e-6)

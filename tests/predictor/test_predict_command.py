@@ -13,7 +13,7 @@ from treelr_export import TreeLRError, to_onnx
 from treelr_export.batch import score_file
 from treelr_export.data import delimited
 from treelr_export.data.scores import read_scores
-from treelr_export.data.tables import read_table
+from treelr_export.data.tables import open_table
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_scores_agree_with_the_library(make, ending, predict, monkeypatch):
     assert report["n_rows"] == len(frame)
     assert report["columns"] == [*(f"probability_{label}" for label in model.classes_), "label"]
     np.testing.assert_allclose(read_scores(f"scores.{ending}"), model.predict_proba(frame), atol=1e-6)
-    assert read_table(f"scores.{ending}")["label"].to_pylist() == model.predict(frame).tolist()
+    assert open_table(f"scores.{ending}").read()["label"].to_pylist() == model.predict(frame).tolist()
 
 
 @pytest.mark.parametrize("cell", ["OSLO", "Oslo.", "\uff2fslo"])

@@ -194,7 +194,3 @@ def open_table(path: str | os.PathLike[str], *, header: bool | None = None, hint
         head, whole = read_head(path)
         dialect = sniff(head, whole=whole, header=header, hints=hints)
         return TableFile(path, dialect.names, dialect)
-
-
-def read_table(path: str | os.PathLike[str]) -> pa.Table:
-    return open_table(path).read()

@@ -159,7 +159,7 @@ def verify(
     same_model = signature.source.get("hash") == model_hash(source.scorer)
     other = "The file was exported from another model, or with another --layout or --missing"
     try:
-        parity = check_parity(source, every_engine(proto), edges, given=rows, progress=progress or no_progress)
+        parity = check_parity(source, every_engine(proto), edges, user_rows=rows, progress=progress or no_progress)
     except ParityError as error:
         raise ParityError(str(error) if same_model else f"{error}\n{other}.") from None
     if not same_model:  # the rows come from this model, so they could miss a split that only the other has

@@ -159,7 +159,7 @@ def _build_and_check(
 
     engines = every_engine(proto)
     extra = [golden.matrix] if golden else []
-    parity = check_parity(source, engines, edges, given=rows, extra=extra, progress=progress)
+    parity = check_parity(source, engines, edges, user_rows=rows, extra=extra, progress=progress)
     if golden:
         golden.check(engines)
     return Export(proto, source, parity, scorer.forest.n_nodes, wide)

@@ -23,7 +23,8 @@ from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
 from treelr_export.predictor import Predictor
 from treelr_export.predictor.engines import open_session
-from treelr_export.readers.request import Given, load, sample_of
+from treelr_export.readers.options import ReadOptions, sample_of
+from treelr_export.readers.read import load, read_model
 
 BATCHES = (1, 16, 128, 1024)
 STOCK, PLUGIN, PREDICTOR, PYTHON = "stock", "plugin", "Predictor", "Python"
@@ -197,19 +198,22 @@ def benchmark(
             notes.append(f"The plugin was not timed. {error.message}")
     candidates.append(_predictor(proto, threads))
     if model is not None:
-        candidates.append(_python(Given(model, layout=layout, missing=missing, trust=trust), signature, pool[:8]))
+        options = ReadOptions(layout=layout, missing=missing, trust=trust)
+        candidates.append(_python(model, options, signature, pool[:8]))
     with threadpool_limits(threads):
         timings = tuple(_timings(candidates, pool, batches, seconds, progress))
     return Benchmark(timings, {c.name: c.timed for c in candidates}, cpu_name(), threads, origin, tuple(notes))
 
 
-def glance(proto: onnx.ModelProto) -> Benchmark:
+def glance(
+    proto: onnx.ModelProto, X: object = None, batches: Sequence[int] = (1, 1024), seconds: float = 0.03
+) -> Benchmark:
     """A rough figure in a fraction of a second, with no need for a linker."""
     candidates = [_session(proto, 1, plugin=False)]
     if proto.functions:
         candidates.append(_predictor(proto, 1))
-    pool, origin = _pool(proto, None, None, 2048)
-    timings = tuple(_timings(candidates, pool, (1, 1024), 0.03, None))
+    pool, origin = _pool(proto, X, None, 2048 if X is None else POOL_ROWS)
+    timings = tuple(_timings(candidates, pool, batches, seconds, None))
     return Benchmark(timings, {c.name: c.timed for c in candidates}, cpu_name(), 1, origin)
 
 
@@ -312,9 +316,9 @@ def _predictor(proto: onnx.ModelProto, threads: int) -> _TimedCall:
     return _TimedCall(PREDICTOR, timed, lambda rows: rows if signature.text else rows.numbers, call)
 
 
-def _python(given: Given, signature: Signature, trial: Rows) -> _TimedCall:
+def _python(model: object, options: ReadOptions, signature: Signature, trial: Rows) -> _TimedCall:
     """The model's predict_proba or predict if that accepts these rows, and otherwise its parts in turn."""
-    model, trust = load(given.model, given.trust)
+    model, options = load(model, options)
     method = "predict" if signature.classes is None else "predict_proba"
     columns = [Column(name, () if name in signature.text else None) for name in signature.names]
 
@@ -327,7 +331,7 @@ def _python(given: Given, signature: Signature, trial: Rows) -> _TimedCall:
         getattr(model, method)(native(trial))
         return _TimedCall(PYTHON, f"{type(model).__name__}.{method}", native, getattr(model, method))
     except Exception:  # it has no such method, or the user's library wants the rows in another form
-        source, _ = Given(model, layout=given.layout, missing=given.missing, trust=trust).read()
+        source = read_model(model, options)
     if [column.name for column in source.scorer.columns] != list(signature.names):
         raise TreeLRError("The Python model has other columns than the file. Pass the model that it was exported from.")
     return _TimedCall(

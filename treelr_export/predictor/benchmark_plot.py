@@ -2,29 +2,26 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from treelr_export.data.atomic import replacing
 from treelr_export.errors import TreeLRError
 from treelr_export.predictor.benchmark import Benchmark
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 FORMATS = ("png", "svg", "pdf")
 
 
 def check_plot(path: Path) -> None:
     """Raise now, before anything is timed, if the plot could not be drawn."""
-    _figure_class()
     if path.suffix.lower()[1:] not in FORMATS:
         raise TreeLRError(f"Cannot tell which format to draw {path} in. End its name with .png, .svg or .pdf.")
 
 
 def save_plot(result: Benchmark, path: str | os.PathLike[str]) -> None:
+    from matplotlib.figure import Figure
+
     path = Path(path)
     check_plot(path)
-    figure = _figure_class()(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
     latency, throughput = figure.subplots(1, 2)
     batches = sorted({timing.batch for timing in result.timings})
     for engine, marker in zip(result.timed, "osD^", strict=False):
@@ -43,11 +40,3 @@ def save_plot(result: Benchmark, path: str | os.PathLike[str]) -> None:
     figure.suptitle(result.conditions(), parse_math=False)
     with replacing(path) as draft:
         figure.savefig(draft, format=path.suffix.lower()[1:], dpi=150)
-
-
-def _figure_class() -> type["Figure"]:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise TreeLRError("A plot needs matplotlib. Install it with `pip install matplotlib`.") from error
-    return Figure

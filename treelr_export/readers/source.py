@@ -14,6 +14,7 @@ from treelr_export.model.evaluate import apply_link
 from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import Scorer
 
+TOLERANCE = 1e-5  # how far a score may lie from the reference: absolute for a probability, and of the scale otherwise
 _MAX_RETRIES = 200
 
 

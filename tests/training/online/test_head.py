@@ -14,7 +14,7 @@ from tests.training.online.plain_learner import STEP_SIZES, PlainLearner, exampl
 from tests.training.online.streams import clicks, three_classes, trained
 from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
-from treelr_export.export.pipeline import to_onnx
+from treelr_export.export.api import to_onnx
 from treelr_export.model import evaluate
 from treelr_export.model.columns import encode
 from treelr_export.model.hash import model_hash

@@ -7,8 +7,9 @@ import numpy as np
 from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.link import Branches, Interpolate, Link, Step
 from treelr_export.model.scorer import Scorer
+from treelr_export.readers.source import TOLERANCE
 
-ABSOLUTE = 1e-5  # for a probability; in regression it is multiplied by the scale of the predictions
+ABSOLUTE = TOLERANCE  # for a probability; in regression it is multiplied by the scale of the predictions
 RELATIVE = 1e-4  # for a probability
 UNDERFLOW = 1e-30  # float32 loses relative precision not far below this
 FLOAT32_DRIFT = 1e-3  # the largest relative error in a probability that is attributed to a library's float32 sums

@@ -17,7 +17,6 @@ from treelr_export.model.columns import Rows, encode, positions
 from treelr_export.readers.source import ReferenceOutput, Source
 
 EngineCall = Callable[[Rows], Mapping[str, Array]]
-Progress = Callable[[str], None]
 MAX_VALUES_SHOWN = 40
 
 
@@ -30,24 +29,24 @@ def check_parity(
     engines: Mapping[str, EngineCall],
     edges: EdgeRows,
     *,
-    given: Rows | None = None,
+    user_rows: Rows | None = None,
     extra: Iterable[Floats] = (),
-    progress: Progress,
+    progress: Callable[[str], None],
 ) -> Parity:
-    """Check the user's rows (`given`), then the matrices in `extra`, then the rows that `edges` generates.
+    """Check the user's rows (`user_rows`), then the matrices in `extra`, then the rows that `edges` generates.
 
     Raises `ParityError` at the first block on which an engine disagrees with the reference model.
     """
     checker = _Checker(source, engines, edges)
     size = block_rows(source.scorer)
-    n_user_rows = 0 if given is None else len(given)
+    n_user_rows = 0 if user_rows is None else len(user_rows)
     n_checked = min(n_user_rows, edges.max_rows)
-    if given is not None:
+    if user_rows is not None:
         chosen = np.linspace(0, n_user_rows - 1, n_checked).round().astype(np.int64)
         for start in range(0, n_checked, size):
             progress(f"Checking parity: {start:,} of your rows")
             indices = chosen[start : start + size]
-            checker.check(given[indices], indices)
+            checker.check(user_rows[indices], indices)
     n_generated = 0
     for matrix in _rechunk(chain(extra, edges.blocks()), size):
         progress(f"Checking parity: {n_generated:,} generated rows")

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.preprocessing import OneHotEncoder
 
 from treelr_export._format import counted
+from treelr_export.data.values import integer_spelling
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column
@@ -200,7 +201,5 @@ def _sample_values(sample: Sample, inputs: InputColumns) -> dict[str, list[str]]
 
 
 def _holds(values: list[str], categories: Array) -> bool:
-    known = {str(category).removesuffix(".0") for category in categories if not is_missing_category(category)}
-    return (
-        bool(values) and float(np.mean([value.removesuffix(".0") in known for value in values])) >= _MIN_SEEN_FRACTION
-    )
+    known = {integer_spelling(category) for category in categories if not is_missing_category(category)}
+    return bool(values) and float(np.mean([integer_spelling(value) in known for value in values])) >= _MIN_SEEN_FRACTION

@@ -11,9 +11,8 @@ from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.columns import UNSEEN, Rows, decode, encode, positions
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.options import Sample
-from treelr_export.readers.source import Source
+from treelr_export.readers.source import TOLERANCE, Source
 
-TOLERANCE = 1e-5
 _ROWS_AT_ONCE = 2000
 _N_PROBES = 1000
 

@@ -13,7 +13,7 @@ from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.model.prune import prune
 from treelr_export.predictor import Predictor
-from treelr_export.predictor.benchmark import PREDICTOR, STOCK, benchmark, cpu_name
+from treelr_export.predictor.benchmark import PREDICTOR, STOCK, cpu_name, glance
 from treelr_export.training.compare import quality
 from treelr_export.training.compare.importance import gain_fractions, importances, parse_groups, permutation_importance
 from treelr_export.training.compare.model_specs import TREES_ALONE, ModelSpec, model_specs, sweep_rounds, sweep_trees
@@ -150,7 +150,7 @@ class _Holdout:
 
     def latency(self, model: _Estimator) -> Latency:
         self.progress("Timing")
-        timings = benchmark(_graph(model), self.X.iloc[: 8 * BATCH], batches=[BATCH], seconds=_SECONDS).timings
+        timings = glance(_graph(model), self.X.iloc[: 8 * BATCH], batches=[BATCH], seconds=_SECONDS).timings
         micros = {timing.engine: timing.p50_us / BATCH for timing in timings}
         return Latency(micros[PREDICTOR], micros[STOCK])
 
