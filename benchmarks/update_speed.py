@@ -19,7 +19,6 @@ import pyarrow as pa
 from river import linear_model, optim
 from scipy import sparse
 from sklearn.linear_model import SGDClassifier
-from treelr_export.readers.request import Given
 from xgboost import XGBClassifier
 
 from benchmarks.datasets import flights_table
@@ -54,7 +53,7 @@ def time_command(model: TreeLRClassifier, X: pd.DataFrame, y: Ints, ending: str)
         def mark(stage: str, done: float | None) -> None:
             marks[stage] = time.perf_counter()
 
-        update(Given(model), path, Path(folder, "new.pkl"), Path(folder, "new.onnx"), target="click", progress=mark)
+        update(model, path, Path(folder, "new.pkl"), Path(folder, "new.onnx"), target="click", progress=mark)
         show(f"`update` from {ending}, reading included", len(y), marks["Learning"] - marks["Loading"])
 
 

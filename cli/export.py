@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from treelr_export.data.atomic import spare_inputs
+from treelr_export.data.atomic import refuse_overwriting_inputs
 from treelr_export.errors import ParityError, TreeLRError
 
 from .options import Data, Expect, Header, Layout, Missing, Models, Trust
@@ -86,4 +86,4 @@ def default_output(model: Path) -> Path:
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
     if output.is_dir():
         raise TreeLRError(f"Cannot write {output}: it is a folder. Give the name of a file.")
-    spare_inputs(output, inputs)
+    refuse_overwriting_inputs(output, inputs)

@@ -72,16 +72,17 @@ def update(
     check_output(onnx, [*files, data, expect])
 
     with progress("Loading", total=1) as report:
-        from treelr_export.readers.request import Given
-
+        from treelr_export.readers.options import read_options
         from treelr_export.training.online import update as updating
 
         try:
             result = updating.update(
-                Given(models, data, expect, layout, missing, trust, header),
+                models,
                 rows,
                 output,
                 onnx,
+                options=read_options(data, expect=expect, layout=layout, missing=missing, trust=trust, header=header),
+                header=header,
                 target=target,
                 learner=learner,
                 rate=rate,

@@ -8,10 +8,9 @@ import pytest
 
 from tests.export.forests import Misread, full_tree_classifier
 from treelr_export import Predictor, TreeLRError, to_onnx
-from treelr_export.graph.metadata import read_golden
+from treelr_export.graph.metadata import golden_entries, metadata, read_golden
 from treelr_export.model.columns import Column
 from treelr_export.model.scorer import CategoryTerm, NumberTerm
-from treelr_export.predictor.inspect import golden_entries, metadata
 
 
 @pytest.fixture(scope="module")

@@ -17,13 +17,15 @@ from treelr_export.readers.files.models import load_models
 FOLDER = Path(__file__).parent / "version-1"
 ROWS = pd.read_csv(FOLDER / "rows.csv")  # with the scores that each model gave when it was stored
 MORE_ROWS = pd.read_csv(FOLDER / "more-rows.csv")  # the same; `*_again` is after an update from these very rows
+DRIFTED_ROWS = pd.read_csv(FOLDER / "drifted-rows.csv")
 COLUMNS = {
+    "drifted": DRIFTED_ROWS[["a", "site", "slot"]],  # a TreeLRClassifier whose updates moved scores by up to 0.7
     "model": ROWS.iloc[:, :-2],  # a TreeLRClassifier with online state
     "updated": MORE_ROWS[["a", "b"]],  # a user's (trees, encoder, head), updated
     "placeholder": MORE_ROWS[["a", "b"]],  # the same in a class of the user's that was never imported
     "regressor": MORE_ROWS[["a", "b", "site", "slot"]],
 }
-SCORES = {**ROWS, **MORE_ROWS}
+SCORES = {**ROWS, **MORE_ROWS, **DRIFTED_ROWS}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
 

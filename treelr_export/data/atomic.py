@@ -10,7 +10,7 @@ from pathlib import Path
 from treelr_export.errors import TreeLRError
 
 
-def spare_inputs(output: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:
+def refuse_overwriting_inputs(output: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:
     """Refuse an output path that is the same file as one of the inputs."""
     if output.exists() and any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
         raise TreeLRError(f"{output} is also an input, and would be lost. Choose another name for the output.")

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from treelr_export.data.atomic import replacing, spare_inputs
+from treelr_export.data.atomic import refuse_overwriting_inputs, replacing
 from treelr_export.data.cells import Cells, any_true, matches
 from treelr_export.errors import TreeLRError
 
@@ -36,7 +36,7 @@ def writing_table(path: str | os.PathLike[str], *, inputs: Iterable[str | os.Pat
     ending = Path(name.removesuffix(".gz")).suffix
     if ending not in _SEPARATORS and not name.endswith((".parquet", ".pq")):
         raise TreeLRError(f"Cannot tell which format to write {path} in. End its name with .csv, .tsv or .parquet.")
-    spare_inputs(path, inputs)
+    refuse_overwriting_inputs(path, inputs)
     with replacing(path) as temporary, temporary.open("wb") as file:
         if ending not in _SEPARATORS:
             with _parquet(file) as write:

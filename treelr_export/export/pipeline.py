@@ -19,7 +19,7 @@ from treelr_export.export.parity.checker import RoundingError, check_parity
 from treelr_export.export.parity.edge_rows import EdgeRows
 from treelr_export.export.parity.report import Parity
 from treelr_export.graph.build import build_model
-from treelr_export.graph.metadata import GOLDEN_KEY
+from treelr_export.graph.metadata import GOLDEN_KEY, Signature
 from treelr_export.kernel.leaf_finder import leaf_finder
 from treelr_export.model.arrays import Dtype, round_down
 from treelr_export.model.columns import Rows
@@ -28,7 +28,6 @@ from treelr_export.model.prune import prune
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.predictor.benchmark import Benchmark, glance
 from treelr_export.predictor.engines import every_engine
-from treelr_export.predictor.inspect import Interface
 from treelr_export.readers.ensembles.thresholds import lost_categories
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.read import read_model
@@ -83,7 +82,7 @@ class Export:
             lines.append(f"pruned from {n_trained:,} to {self.n_nodes:,} nodes, which changes no score")
         if self.widened:
             lines.append("summed in higher precision, which is slower, because float32 came too near the parity bound")
-        fields = [("Found", lines), *Interface.of(self.proto).fields(), ("Missing", [self.source.missing])]
+        fields = [("Found", lines), *Signature.of(self.proto).fields(), ("Missing", [self.source.missing])]
         fields += self.parity.fields()
         if self.latency:
             fields.append(("Latency", self.latency.brief()))
@@ -99,7 +98,7 @@ class Export:
             "n_nodes": self.source.scorer.forest.n_nodes,
             "n_nodes_pruned": self.source.scorer.forest.n_nodes - self.n_nodes,
             "widened": self.widened,
-            **Interface.of(self.proto).to_dict(),
+            **Signature.of(self.proto).to_dict(),
             "parity": self.parity.to_dict(),
             "latency": self.latency and self.latency.to_dict(),
         }

@@ -4,11 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treelr_export._format import size, titled
-from treelr_export.graph.metadata import ModelLike, Signature, golden_entries, load_model, metadata
+from treelr_export.graph.metadata import ModelLike, Signature, golden_entries, load_model
 from treelr_export.predictor import Predictor
-
-Interface = Signature  # the name that export/pipeline.py imports
-__all__ = ["Inspection", "Interface", "golden_entries", "inspect", "metadata"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from treelr_export.cli.main import run
 from tests.training.online.killed_updates import COMMAND
 from tests.training.online.plain_learner import PlainLearner, examples, link
 from tests.training.online.streams import clicks, three_classes, trained, users_parts
-from treelr_export.export.pipeline import export_model
+from treelr_export.export.pipeline import GraphOptions, export_model
 from treelr_export.predictor import Predictor
 from treelr_export.training.metrics import measure
 
@@ -96,7 +96,7 @@ def test_labels_are_matched_to_the_models_classes_whatever_their_order_in_the_fi
 def test_a_users_own_parts_are_updated_and_the_graph_keeps_its_interface(capsys):
     for name, part in zip(("trees", "encoder", "lr"), users_parts(), strict=True):
         Path(f"{name}.pkl").write_bytes(pickle.dumps(part))
-    export_model(users_parts(), dtype="float64", margin=True).save("new.onnx")
+    export_model(users_parts(), graph=GraphOptions("float64", ("margin",))).save("new.onnx")
     X, y = clicks(1, 3000, drift=1)
     save("a.csv", X[:2000], y[:2000])
     save("b.csv", X[2000:], y[2000:])

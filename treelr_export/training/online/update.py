@@ -5,7 +5,7 @@ import hashlib
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from treelr_export.data.frames import to_frame
 from treelr_export.data.model_rows import stream_rows
 from treelr_export.data.tables import TableFile, open_table, reading
 from treelr_export.errors import TreeLRError, names_arguments
-from treelr_export.export.pipeline import Export, export_model
+from treelr_export.export.pipeline import Export, GraphOptions, export_model
 from treelr_export.graph.metadata import Signature, load_model
+from treelr_export.graph.outputs import EXTRA_OUTPUTS
 from treelr_export.model.arrays import Array, Dtype, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.model.scorer import Scorer
-from treelr_export.readers.request import Given, load, sample_of
+from treelr_export.readers.options import ReadOptions, read_options
+from treelr_export.readers.read import load
 from treelr_export.training.online.base import check_scorable
 from treelr_export.training.online.guards import Tally, UpdateMetrics, UpdateRefused
 from treelr_export.training.online.head import OnlineHead
@@ -99,11 +101,13 @@ class Update:
 
 @names_arguments(max_labels="max_categories")
 def update(
-    model: Given,
+    model: object,
     rows: str | os.PathLike[str],
     output: str | os.PathLike[str],
     onnx: str | os.PathLike[str],
     *,
+    options: ReadOptions | None = None,
+    header: bool | None = None,
     target: str | None = None,
     learner: str | None = None,
     rate: float | None = None,
@@ -124,7 +128,7 @@ def update(
         )
     rows, output, onnx = Path(rows), Path(output), Path(onnx)
     progress("Loading", None)
-    updated = _updatable(model, output)
+    updated = _updatable(model, options or ReadOptions(), output)
     head = OnlineHead(updated.base_source(), updated.online_)
     old = head.scorer()
     head = OnlineHead(
@@ -136,7 +140,7 @@ def update(
 
     target = target or updated.target_name_
     names = [column.name for column in old.columns]
-    file = open_table(rows, header=model.header, hints=[*names, target] if target else names)
+    file = open_table(rows, header=header, hints=[*names, target] if target else names)
     target = _target_column(file, old, target)
     digest = _digest(rows)
     is_repeat = digest in state.learned_files
@@ -163,8 +167,9 @@ def update(
     with np.errstate(over="ignore"):  # the parity check takes the numbers as the model reads them
         rounded = last_rows.numbers.astype(old.dtype).astype(np.float64) + 0.0
     frame = to_frame(old.columns, Rows(rounded, last_rows.text))
-    options: dict[str, Any] = _options_of(onnx, old) | ({"dtype": dtype} if dtype else {})
-    export = export_model(updated, frame, progress=lambda stage: progress(stage, None), **options)
+    graph = _options_of(onnx, old)
+    graph = replace(graph, dtype=dtype or graph.dtype)
+    export = export_model(updated, read_options(frame), graph, lambda stage: progress(stage, None))
     # Both are written out before either is renamed, and the graph goes first. A crash between the two leaves the
     # old learner, so running the same update again writes the same pair.
     with replacing(output) as pickle_draft:
@@ -186,23 +191,21 @@ def update(
     )
 
 
-def _updatable(given: Given, output: Path) -> Any:
+def _updatable(saved: object, options: ReadOptions, output: Path) -> Any:
     """A `TreeLRClassifier` or an `UpdatedModel` that may be changed."""
-    model, trust = load(given.model, given.trust)
+    model, options = load(saved, options)
     if hasattr(model, "base_source") and hasattr(model, "online_"):
-        if any(stated is not None for stated in (given.X, given.expect, given.layout, given.missing)):
+        if any(stated is not None for stated in (options.sample, options.layout, options.missing)):
             raise TreeLRError("This model records how it is read. Leave out --data, --expect, --layout and --missing.")
         return copy.copy(model)
-    if model is not given.model and output.exists():
-        paths = given.model if isinstance(given.model, list | tuple) else [given.model]
+    if model is not saved and output.exists():
+        paths = saved if isinstance(saved, list | tuple) else [saved]
         if any(output.samefile(path) for path in paths):
             raise TreeLRError(
                 f"{output} is your own model, and an updated one is saved in another form, which your code may not "
                 "read. Choose another name for the output; later updates can replace that file."
             )
-    sample = None if given.X is None else sample_of(given.X, given.header)
-    expect = given.expected_scores()
-    return UpdatedModel(model, sample=sample, expect=expect, layout=given.layout, missing=given.missing, trust=trust)
+    return UpdatedModel(model, options)
 
 
 def _target_column(file: TableFile, scorer: Scorer, target: str | None) -> str:
@@ -249,17 +252,17 @@ def _pickled(model: object) -> bytes:
         raise TreeLRError(f"The model cannot be pickled again ({error}). Define its parts in a module.") from error
 
 
-def _options_of(onnx: Path, scorer: Scorer) -> dict[str, Any]:
+def _options_of(onnx: Path, scorer: Scorer) -> GraphOptions:
     """How the graph that is being replaced was exported, so that a service finds the same inputs and outputs."""
     try:
         proto = load_model(onnx)
         signature = Signature.of(proto)
     except TreeLRError:
-        return {}
+        return GraphOptions()
     if list(signature.names) != [column.name for column in scorer.columns]:
-        return {}
-    outputs = {name: name in signature.outputs for name in ("leaves", "margin")}
-    return {"dtype": signature.dtype, "plain": not proto.functions, **outputs}
+        return GraphOptions()
+    outputs = tuple(name for name in EXTRA_OUTPUTS if name in signature.outputs)
+    return GraphOptions(signature.dtype, outputs, plain=not proto.functions)
 
 
 def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:
