@@ -87,7 +87,7 @@ def default_treelr(X: pd.DataFrame, y: Ints, test: pd.DataFrame, threads: int) -
 
     rows = pd.concat([X, test], ignore_index=True)
     labels = np.concatenate([y, np.zeros(len(test), y.dtype)])
-    scores = TreeLRClassifier(n_jobs=threads).fit_and_test(rows, labels, np.arange(len(y), len(rows)), refit=False)
+    scores = TreeLRClassifier(n_jobs=threads)._fit_and_test(rows, labels, np.arange(len(y), len(rows)), refit=False)
     return {"treelr": scores.pop("trees + LR"), **scores}
 
 

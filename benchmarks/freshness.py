@@ -28,11 +28,11 @@ def updated(
     model: TreeLRClassifier, X: pd.DataFrame, y: Ints, weeks: list[slice], **settings: Any
 ) -> tuple[Floats, int]:
     """The probabilities that would have been served, and how many of the updates the guards would have refused."""
-    head = OnlineHead(model.base_source(), **settings)
+    head = OnlineHead(model._base_source(), **settings)
     served = []
     n_refused = 0
     for week in weeks:
-        scored = head.learn(model.to_rows(X[week]), y[week], old=head.scorer())
+        scored = head.learn(model._to_rows(X[week]), y[week], old=head.scorer())
         tally = Tally(2)
         assert scored.old is not None
         tally.add(y[week], np.ones(len(scored.old)), scored)

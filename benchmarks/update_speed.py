@@ -58,7 +58,7 @@ def time_command(model: TreeLRClassifier, X: pd.DataFrame, y: Ints, ending: str)
 
 
 def time_others(model: TreeLRClassifier, X: pd.DataFrame, y: Ints) -> None:
-    source, rows = model.base_source(), model.to_rows(X)
+    source, rows = model._base_source(), model._to_rows(X)
 
     def features() -> Ints:
         """Each row's one-hot column indices, for the leaves that XGBoost finds and for the categories."""
@@ -96,7 +96,7 @@ def main() -> None:
     trees = XGBClassifier(n_estimators=N_TREES, max_depth=DEPTH, n_jobs=1)
     model = TreeLRClassifier(trees, head="l2", C=0.01, n_jobs=1).fit(X[:first], y[:first])
     X, y = X[first:], y[first:]
-    base, rows = model.base_source(), model.to_rows(X)
+    base, rows = model._base_source(), model._to_rows(X)
     assert base.scorer.forest.n_trees == N_TREES
 
     print("| Learner | Rows a second |\n|---|---|")

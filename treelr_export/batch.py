@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export._format import counted, listing
-from treelr_export.data.delimited import Block
+from treelr_export.data.delimited import RowBlock
 from treelr_export.data.model_rows import stream_rows
-from treelr_export.data.tables import Kind, Progress, open_table
+from treelr_export.data.tables import FractionCallback, ReadAs, open_table
 from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.graph.metadata import ModelLike, columns_of, load_model
@@ -61,7 +61,7 @@ def score_file(
     keep: Sequence[str] = (),
     header: bool | None = None,
     threads: int = 1,
-    progress: Progress | None = None,
+    progress: FractionCallback | None = None,
 ) -> ScoredFile:
     """Write a row of scores for each row of a CSV or Parquet file, in constant memory.
 
@@ -110,7 +110,7 @@ def score_file(
     predictor = Predictor(proto, threads)
     table = open_table(rows, header=header, hints=[*predictor.signature.names, *keep])
     keep = list(dict.fromkeys(table.find(keep)))
-    beside: list[tuple[str, Kind]] = [(name, "text") for name in keep]
+    beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
     blocks = stream_rows(
         table, columns_of(proto), named=predictor.signature.named, beside=beside, ids=predictor._category_ids
     )
@@ -141,7 +141,7 @@ def score_columns(predictor: Predictor, X: object, *, beside: Collection[str] = 
     return columns
 
 
-def _check_no_row_skipped(block: Block, n_rows_above: int, path: str | os.PathLike[str]) -> None:
+def _check_no_row_skipped(block: RowBlock, n_rows_above: int, path: str | os.PathLike[str]) -> None:
     """With no ID beside them, scores are matched to rows by position, which a skipped row would shift."""
     if len(block.rows) and block.rows[-1] != n_rows_above + len(block.rows):
         index = np.argmax(block.rows != np.arange(len(block.rows)) + n_rows_above + 1)

@@ -107,6 +107,6 @@ def test_java_picks_up_a_file_that_update_refreshes(java, tmp_path):
         assert treelr_export(["update", str(pickled), str(tmp_path / "new.csv"), "-o", str(pickled)]) == 0
         (swapped,) = events(next(lines))
     assert swapped["event"] == "swapped" and swapped["model"] != loaded["model"] and int(swapped["golden_rows"]) > 0
-    expected = pickle.loads(pickled.read_bytes()).to_source().reference(case.rows).scores
+    expected = pickle.loads(pickled.read_bytes())._to_source().reference(case.rows).scores
     assert np.abs(expected - case.expected).max() > 0.01
     np.testing.assert_allclose(np.loadtxt(tmp_path / "s"), expected, rtol=0, atol=1e-5)

@@ -46,5 +46,5 @@ class Misread:
         scored = self.scored(matrix) if self.scored else np.ones(len(rows), bool)
         return ReferenceOutput(scores, self.truth.forest.leaf_id[leaves], scored, scored)
 
-    def to_source(self):
+    def _to_source(self):
         return Source(self.reading, self.reference, ("hand-built trees",), "the hand-built model")

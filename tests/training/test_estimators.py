@@ -34,7 +34,7 @@ def test_default_beats_its_trees_and_its_linear_model_on_a_click_log():
     X, y = clicks(26_000)
     test = np.arange(10_000, 26_000)
     model = TreeLRClassifier(n_jobs=1)
-    ne = {name: normalized_entropy(y[test], p) for name, p in model.fit_and_test(X, y, test, refit=False).items()}
+    ne = {name: normalized_entropy(y[test], p) for name, p in model._fit_and_test(X, y, test, refit=False).items()}
     assert ne["trees + LR"] < min(ne["trees alone"], ne["LR alone"]) < 0.97
 
 
@@ -42,7 +42,7 @@ def test_test_rows_have_no_effect_on_their_own_scores():
     X, y = clicks(390)
     test = np.arange(300, 390)
     flipped = np.where(np.arange(390) < 300, y, 1 - y)
-    first, second = (TreeLRClassifier(n_jobs=1).fit_and_test(X, labels, test) for labels in (y, flipped))
+    first, second = (TreeLRClassifier(n_jobs=1)._fit_and_test(X, labels, test) for labels in (y, flipped))
     np.testing.assert_array_equal(first["trees + LR"], second["trees + LR"])
     alone = TreeLRClassifier(n_jobs=1).fit(X[:300], y[:300]).predict_proba(X[300:])
     np.testing.assert_array_equal(first["trees + LR"], alone)

@@ -10,7 +10,7 @@ from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn import ensemble
 
 from tests.training.logs import clicks, few_trees
-from treelr_export.export.pipeline import export_model
+from treelr_export.export.api import to_onnx
 from treelr_export.predictor import Predictor
 from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
 
@@ -38,7 +38,7 @@ CASES = {
 
 
 def assert_exports(model, X, **options):
-    predictor = Predictor(export_model(model, X, **options).proto)
+    predictor = Predictor(to_onnx(model, X, **options))
     if isinstance(model, TreeLRRegressor):
         np.testing.assert_allclose(predictor.predict(X).ravel(), model.predict(X), atol=1e-4)
     else:
@@ -58,7 +58,7 @@ def test_exports_with_parity_from_its_pickle(name):
 
 def test_a_split_on_an_id_is_one_threshold():
     X, y = clicks(4000)
-    scorer = TreeLRClassifier(few_trees(), head="l2", held_out=0.3).fit(X, y).to_source().scorer
+    scorer = TreeLRClassifier(few_trees(), head="l2", held_out=0.3).fit(X, y)._to_source().scorer
     columns = [scorer.forest.features[feature].column for feature in scorer.forest.feature[~scorer.forest.is_leaf]]
     assert any(len(scorer.columns[column].categories or ()) > 200 for column in columns)
     assert scorer.forest.n_thresholds.max() == 1

@@ -56,7 +56,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """Consecutive rows of a table file, in any format."""
 
     columns: list[pa.Array]
@@ -102,7 +102,7 @@ def read_head(path: Path) -> tuple[str, bool]:
     return text, whole
 
 
-def read_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
+def read_blocks(path: Path, dialect: Dialect) -> Iterator[RowBlock]:
     """Every row that is not empty."""
     n_rows = 0
     last = None
@@ -126,7 +126,7 @@ def read_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
                 columns = _parse(pending[:end], dialect, n_rows)
                 rows = np.arange(len(columns[0])) + n_rows + 1
                 n_rows += len(rows)
-                block = _without_empty_rows(Block(columns, rows, done()))
+                block = _without_empty_rows(RowBlock(columns, rows, done()))
                 last = block if len(block.rows) else last
                 yield block
             if not chunk:
@@ -136,7 +136,7 @@ def read_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
         _refuse_totals(last)
 
 
-def _refuse_totals(block: Block) -> None:
+def _refuse_totals(block: RowBlock) -> None:
     """A spreadsheet's last row may hold totals, which must not be read as data."""
     for column in block.columns[:2]:
         totals = np.asarray(matches(column, r"(?i)^\s*((grand )?totals?|sum):?\s*$"))
@@ -192,14 +192,14 @@ def _parse(data: bytes, dialect: Dialect, n_rows_above: int) -> list[Cells]:
     return list(map(unescape_formulas, columns)) if b"'" in data else columns
 
 
-def _without_empty_rows(block: Block) -> Block:
+def _without_empty_rows(block: RowBlock) -> RowBlock:
     def is_empty(column: Cells) -> pa.BooleanArray:
         return matches(column, r"^[\s-]*$" if len(block.columns) > 1 else r"^\s*$")  # dashes underline a header
 
     if not any_true(is_empty(block.columns[0])):
         return block
     kept = pc.invert(reduce(pc.and_, map(is_empty, block.columns)))
-    return Block([column.filter(kept) for column in block.columns], block.rows[np.asarray(kept)], block.done)
+    return RowBlock([column.filter(kept) for column in block.columns], block.rows[np.asarray(kept)], block.done)
 
 
 def sniff(head: str, *, whole: bool, header: bool | None, hints: Collection[str]) -> Dialect:

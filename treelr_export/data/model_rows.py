@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export.data.column_names import model_columns, numbered
-from treelr_export.data.delimited import Block
+from treelr_export.data.delimited import RowBlock
 from treelr_export.data.frames import to_rows
-from treelr_export.data.tables import Kind, TableFile, open_table, reading
+from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
 from treelr_export.model.columns import CategoryIds, Column, Rows
 
 
@@ -18,22 +18,22 @@ def stream_rows(
     columns: Sequence[Column],
     *,
     named: bool = True,
-    beside: Sequence[tuple[str, Kind]] = (),
+    beside: Sequence[tuple[str, ReadAs]] = (),
     ids: Sequence[CategoryIds] = (),
-) -> Iterator[tuple[Rows, Block]]:
+) -> Iterator[tuple[Rows, RowBlock]]:
     """Stream the model's rows in constant memory. Each block comes with the `beside` columns, such as a target."""
     extra_names = table.find(name for name, _ in beside)
     extra = [(name, kind) for name, (_, kind) in zip(extra_names, beside, strict=True)]
     with reading(table.path):
         names = _match([column.name for column in columns], table, named, extra_names)
-    kinds: list[Kind] = [frozenset(column.categories or ()) if column.is_text else "numbers" for column in columns]
+    kinds: list[ReadAs] = [frozenset(column.categories or ()) if column.is_text else "numbers" for column in columns]
     text = {name for name, column in zip(names, columns, strict=True) if column.is_text}
     for block in table.blocks([*zip(names, kinds, strict=True), *extra]):
         batch = pa.RecordBatch.from_arrays(block.columns[: len(names)], names)
         first_row = int(block.rows[0]) if len(batch) else 1
         with reading(table.path):
             rows = to_rows(batch, names=names, text=text, ids=ids, first_row=first_row)
-        yield rows, Block(block.columns[len(names) :], block.rows, block.done)
+        yield rows, RowBlock(block.columns[len(names) :], block.rows, block.done)
 
 
 def read_rows(

@@ -20,11 +20,11 @@ import pyarrow.parquet as pq
 from treelr_export.data import cells
 from treelr_export.data.cells import TimeTypeInference, TypeInference
 from treelr_export.data.column_names import find_columns
-from treelr_export.data.delimited import NOT_UTF8, Block, Dialect, read_blocks, read_head, sniff
+from treelr_export.data.delimited import NOT_UTF8, Dialect, RowBlock, read_blocks, read_head, sniff
 from treelr_export.errors import TreeLRError
 
-Progress: TypeAlias = Callable[[float], None]  # called with the fraction done, from 0 to 1
-Kind: TypeAlias = Literal["any", "text", "numbers", "times"] | frozenset[str]  # or the categories that a model knows
+FractionCallback: TypeAlias = Callable[[float], None]  # called with the fraction done, from 0 to 1
+ReadAs: TypeAlias = Literal["any", "text", "numbers", "times"] | frozenset[str]  # or the categories that a model knows
 _PARQUET_BLOCK_CELLS = 1 << 20
 
 
@@ -78,7 +78,7 @@ class TableFile:
         numbers: Collection[str] = (),
         times: Collection[str] = (),
         labels: Mapping[str, Collection[str]] | None = None,
-        progress: Progress | None = None,
+        progress: FractionCallback | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """At least one batch, all of one schema, in constant memory. Missing cells are null.
 
@@ -88,7 +88,7 @@ class TableFile:
         the file. Parquet columns that are not text keep their type. Columns are named as in `columns`.
         """
         labels = labels or {}
-        kinds: dict[str, Kind] = dict.fromkeys(self.find(numbers), "numbers")
+        kinds: dict[str, ReadAs] = dict.fromkeys(self.find(numbers), "numbers")
         kinds.update(zip(self.find(labels), map(frozenset, labels.values()), strict=True))
         kinds.update(dict.fromkeys(self.find(text), "text"))
         kinds.update(dict.fromkeys(self.find(times), "times"))
@@ -98,7 +98,7 @@ class TableFile:
             if progress:
                 progress(block.done)
 
-    def blocks(self, wanted: Sequence[tuple[str, Kind]]) -> Iterator[Block]:
+    def blocks(self, wanted: Sequence[tuple[str, ReadAs]]) -> Iterator[RowBlock]:
         """Each wanted column, read as its kind, with the rows' numbers. Names must be as `find` returns them."""
         names = [name for name, _ in wanted]
         with reading(self.path):
@@ -111,7 +111,7 @@ class TableFile:
                 ]
                 yield replace(block, columns=columns)
 
-    def _infer_types(self, wanted: Sequence[tuple[str, Kind]]) -> dict[int, TypeInference]:
+    def _infer_types(self, wanted: Sequence[tuple[str, ReadAs]]) -> dict[int, TypeInference]:
         """One pass over the columns whose type must be inferred."""
         inferences = {
             index: TimeTypeInference() if kind == "times" else TypeInference()
@@ -126,7 +126,7 @@ class TableFile:
         return inferences
 
     def _converter(
-        self, kind: Kind, inference: TypeInference | None
+        self, kind: ReadAs, inference: TypeInference | None
     ) -> Callable[[cells.Cells, cells.CellLocation], pa.Array]:
         """The function that converts one text column of each block."""
         declared = pa.float64() if kind == "numbers" else pa.string()
@@ -143,7 +143,7 @@ class TableFile:
         known = kind if isinstance(kind, frozenset) else frozenset()
         return lambda column, location: cells.to_categories(column, location, known)
 
-    def _raw_blocks(self, names: Sequence[str]) -> Iterator[Block]:
+    def _raw_blocks(self, names: Sequence[str]) -> Iterator[RowBlock]:
         """At least one block of the named columns, unconverted."""
         distinct = list(dict.fromkeys(names))
         indices = dict(zip(distinct, find_columns(distinct, self.names), strict=True))  # refuses a repeated name
@@ -154,10 +154,10 @@ class TableFile:
         for block in read_blocks(self.path, self.dialect):
             yield replace(block, columns=[block.columns[indices[name]] for name in names])
         if block is None:
-            yield Block([pa.array([], pa.string()) for _ in names], np.arange(0), 1.0)
+            yield RowBlock([pa.array([], pa.string()) for _ in names], np.arange(0), 1.0)
 
 
-def _parquet_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
+def _parquet_blocks(path: Path, names: Sequence[str]) -> Iterator[RowBlock]:
     distinct = list(dict.fromkeys(names))
     n_rows = 0
     with pa.OSFile(str(path)) as source:
@@ -166,10 +166,12 @@ def _parquet_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
         for batch in file.iter_batches(size, columns=distinct, use_threads=False):
             rows = np.arange(n_rows + 1, n_rows + 1 + batch.num_rows)
             n_rows += batch.num_rows
-            yield Block([_decode(batch.column(name)) for name in names], rows, n_rows / max(file.metadata.num_rows, 1))
+            yield RowBlock(
+                [_decode(batch.column(name)) for name in names], rows, n_rows / max(file.metadata.num_rows, 1)
+            )
         if not n_rows:
             empty = file.schema_arrow.empty_table()
-            yield Block([_decode(empty.column(name).combine_chunks()) for name in names], np.arange(0), 1.0)
+            yield RowBlock([_decode(empty.column(name).combine_chunks()) for name in names], np.arange(0), 1.0)
 
 
 def _decode(column: pa.Array) -> pa.Array:

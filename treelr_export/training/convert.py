@@ -25,7 +25,7 @@ def to_source(model: Fitted, classes: tuple[ClassLabel, ...] | None, *, name: st
     return Source(
         scorer=_scorer(model, classes),
         reference=reference,
-        description=(name, *(member.ensemble.description for member in model.members), *_head_lines(model)),
+        description=(name, *(member.ensemble.description[0] for member in model.members), *_head_lines(model)),
         checked_against=f"{name}.{method}, with the leaves of the library that trained its trees",
         libraries={key: value for member in model.members for key, value in member.ensemble.libraries.items()},
         named=named,

@@ -83,9 +83,6 @@ class ColumnSummary:
         return asdict(self)
 
 
-Reading = ColumnSummary  # as `compare` imports it
-
-
 @dataclass(frozen=True, eq=False)
 class Prepared:
     """A table that is ready for training."""

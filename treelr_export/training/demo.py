@@ -13,8 +13,8 @@ from treelr_export._format import titled
 from treelr_export.data.atomic import write_bytes
 from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError
+from treelr_export.export.api import verify
 from treelr_export.export.parity.report import Parity
-from treelr_export.export.pipeline import verify
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.predictor.benchmark import Benchmark, benchmark
 from treelr_export.training.dataset import TableOptions, read_prepared

@@ -56,11 +56,11 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def to_source(self) -> Source:
+    def _to_source(self) -> Source:
         """Internal: the model as the exporter reads it."""
-        return self.base_source()
+        return self._base_source()
 
-    def base_source(self) -> Source:
+    def _base_source(self) -> Source:
         """Internal: `to_source` without what `partial_fit` has learned."""
         check_is_fitted(self)
         classes = tuple(self.classes_.tolist()) if hasattr(self, "classes_") else None
@@ -70,7 +70,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
             cache[classes] = to_source(self.model_, classes, name=type(self).__name__, named=named)
         return cache[classes]
 
-    def to_rows(self, X: Any) -> Rows:
+    def _to_rows(self, X: Any) -> Rows:
         """Internal: X as rows of the model's columns. A table is matched by name, and extra columns are ignored."""
         check_is_fitted(self)
         names = [column.name for column in self.model_.columns]
@@ -133,10 +133,10 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         Trying a linear model
         Fitting the linear model
         """
-        self.fit_and_test(X, y, None, sample_weight=sample_weight, progress=progress)
+        self._fit_and_test(X, y, None, sample_weight=sample_weight, progress=progress)
         return self
 
-    def fit_and_test(
+    def _fit_and_test(
         self,
         X: Any,
         y: ArrayLike,
@@ -318,7 +318,7 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
             )
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight)
-        rows, labels = self.to_rows(X), column_or_1d(y, warn=True)
+        rows, labels = self._to_rows(X), column_or_1d(y, warn=True)
         check_consistent_length(rows.numbers, labels)
         indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
         if len(unknown := np.flatnonzero(indices < 0)):
@@ -352,8 +352,8 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         >>> model.predict_proba([["phone"], ["tv"]]).round().tolist()
         [[1.0, 0.0], [0.0, 1.0]]
         """
-        rows = self.to_rows(X)
-        return self.model_.scores(rows) if self.online_ is None else self.to_source().reference(rows).scores
+        rows = self._to_rows(X)
+        return self.model_.scores(rows) if self.online_ is None else self._to_source().reference(rows).scores
 
     def predict(self, X: Any) -> Array:
         """Predict the most probable class.
@@ -377,14 +377,14 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         best = self.predict_proba(X).argmax(axis=1)
         return np.asarray(self.classes_[best])
 
-    def to_source(self) -> Source:
-        base = self.base_source()
+    def _to_source(self) -> Source:
+        base = self._base_source()
         return base if self.online_ is None else self._online_head().to_source()
 
     def _online_head(self) -> "OnlineHead":
         from treelr_export.training.online.head import OnlineHead
 
-        return OnlineHead(self.base_source(), self.online_, learner=self.learner, rate=self.online_rate)
+        return OnlineHead(self._base_source(), self.online_, learner=self.learner, rate=self.online_rate)
 
     def _target(self, y: Array, weights: Floats) -> tuple[Task, Ints]:
         check_classification_targets(y)
@@ -461,5 +461,5 @@ class TreeLRRegressor(RegressorMixin, _TreeLR):  # type: ignore[misc]
         >>> model.predict([[0], [1]]).round().tolist()
         [10.0, 20.0]
         """
-        rows = self.to_rows(X)
+        rows = self._to_rows(X)
         return self.model_.scores(rows)[:, 0]

@@ -17,7 +17,6 @@ from treelr_export.training.user_trees import UserTrees
 
 TreeParams: TypeAlias = BoosterParams | UserTrees
 StepCallback: TypeAlias = Callable[[str], None]  # called with a description of the step that is starting
-Progress: TypeAlias = StepCallback  # as `compare` imports it
 
 MAX_LEAF_ENTRIES = 100_000_000  # rows times trees in a head's design matrix, at 12 bytes each
 

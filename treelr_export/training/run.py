@@ -10,6 +10,7 @@ from treelr_export.data.atomic import replacing
 from treelr_export.errors import TreeLRError
 from treelr_export.export.pipeline import Export, export_model
 from treelr_export.model.arrays import Array, Floats
+from treelr_export.readers.options import read_options
 from treelr_export.training import estimators, metrics
 from treelr_export.training.dataset import ColumnSummary, Prepared
 from treelr_export.training.plan import StepCallback
@@ -76,13 +77,13 @@ def train_and_save(
     with replacing(path) as pickle_draft, replacing(graph) as graph_draft:
         estimator = prepared.estimator(random_state=seed, **parameters)
         _, test = prepared.split(seed)
-        scores = estimator.fit_and_test(prepared.X, prepared.y, test, progress=progress)
+        scores = estimator._fit_and_test(prepared.X, prepared.y, test, progress=progress)
         estimator.target_name_ = prepared.target
         if prepared.classes is not None:
             estimator.classes_ = prepared.classes
         held_out = _test_metrics(prepared.y[test], scores, prepared.task)
         parity_rows = prepared.X.iloc[:: 1 + len(prepared.X) // PARITY_ROWS]
-        export = export_model(estimator, parity_rows, progress=progress).timed()
+        export = export_model(estimator, read_options(parity_rows), progress=progress).timed()
         size_bytes = pickle_draft.write_bytes(pickle.dumps(estimator, protocol=5))
         graph_draft.write_bytes(export.proto.SerializeToString())
     return TrainingRun(

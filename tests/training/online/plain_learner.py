@@ -21,8 +21,8 @@ STEP_SIZES = {
 
 def examples(model, X):
     """For each row: the leaves that it reaches for each margin, its ad, and the base model's margins."""
-    scorer = model.base_source().scorer
-    forest, matrix = scorer.forest, encode(scorer.columns, model.to_rows(X))
+    scorer = model._base_source().scorer
+    forest, matrix = scorer.forest, encode(scorer.columns, model._to_rows(X))
     adds_to = [(forest.first_output <= k) & (k < forest.first_output + forest.width) for k in range(scorer.n_margins)]
     leaves = [[row[trees].tolist() for trees in adds_to] for row in evaluate.leaves(forest, matrix)]
     ads = ["missing" if pd.isna(ad) else ad for ad in X["ad"]]

@@ -37,8 +37,8 @@ def test_the_graph_scores_known_missing_unseen_and_forgotten_categories_as_a_pla
             plain.forget_oldest_quarter()
         plain.learn(example, label)
 
-    head = OnlineHead(model.base_source(), rate=0.05, max_categories=24)
-    head.learn(model.to_rows(X), y)
+    head = OnlineHead(model._base_source(), rate=0.05, max_categories=24)
+    head.learn(model._to_rows(X), y)
 
     probes = every_kind_of_ad(X)
     expected = [link(plain.margins(example)) for example in examples(model, probes)]
@@ -49,8 +49,8 @@ def test_the_graph_scores_known_missing_unseen_and_forgotten_categories_as_a_pla
 
 def test_with_a_chosen_learning_rate_the_graph_is_the_weighted_average_of_plain_loops():
     X, y = clicks(2, 3000, drift=1)
-    head = OnlineHead(trained().base_source())
-    head.learn(trained().to_rows(X), y)
+    head = OnlineHead(trained()._base_source())
+    head.learn(trained()._to_rows(X), y)
     mixing_weights = head.mixing_weights()
     used = np.flatnonzero(mixing_weights)
 

@@ -26,8 +26,8 @@ from treelr_export.training.online.learners import LEARNERS
 
 
 def learned(X, y, weights=None, *, stream=clicks, **settings):
-    head = OnlineHead(trained(stream).base_source(), **settings)
-    return head, head.learn(trained(stream).to_rows(X), y, weights).new
+    head = OnlineHead(trained(stream)._base_source(), **settings)
+    return head, head.learn(trained(stream)._to_rows(X), y, weights).new
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,9 @@ def test_checkpoint_scores_come_from_the_weights_at_the_last_checkpoint():
         expected.append(link(checkpoint.margins(example)))
         plain.learn(example, label)
 
-    head = OnlineHead(trained().base_source(), learner="constant", rate=0.02)
+    head = OnlineHead(trained()._base_source(), learner="constant", rate=0.02)
 
-    np.testing.assert_allclose(head.learn(trained().to_rows(X), y, old=head.scorer()).checkpoint, expected, atol=1e-5)
+    np.testing.assert_allclose(head.learn(trained()._to_rows(X), y, old=head.scorer()).checkpoint, expected, atol=1e-5)
 
 
 def test_each_checkpoint_discounts_earlier_rows_in_the_choice_of_learning_rate():
@@ -99,11 +99,11 @@ def test_bopr_matches_the_papers_equations():
 def test_any_split_into_updates_equals_one_run_bit_for_bit(learner, stream):
     X, y = stream(2, 18_000, drift=1)
     whole, scores = learned(X, y, stream=stream, learner=learner, max_categories=30)
-    rows, state, parts = trained(stream).to_rows(X), None, []
+    rows, state, parts = trained(stream)._to_rows(X), None, []
     random_bounds = np.sort(np.random.default_rng(0).integers(2049, 16_384, 4))
     bounds = [0, 1, 32, 33, 2048, 2048, *random_bounds, 16_384, len(y)]
     for start, stop in pairwise(bounds):
-        head = OnlineHead(trained(stream).base_source(), state, learner=learner, max_categories=30)
+        head = OnlineHead(trained(stream)._base_source(), state, learner=learner, max_categories=30)
         parts.append(head.learn(rows[start:stop], y[start:stop]).new)
         state = pickle.loads(pickle.dumps(head.state))
 
@@ -117,13 +117,13 @@ def test_each_learner_gains_under_drift_and_does_no_harm_without(learner):
     for drift, max_ratio in ((1, 0.95), (0, 1.003)):
         head, _ = learned(*clicks(3, 12_000, drift=drift), learner=learner)
         X, y = clicks(4, 8000, drift=drift)
-        updated = normalized_entropy(y, head.probabilities(trained().to_rows(X)))
+        updated = normalized_entropy(y, head.probabilities(trained()._to_rows(X)))
         assert updated < max_ratio * normalized_entropy(y, trained().predict_proba(X))
 
 
 def test_small_updates_without_drift_do_no_harm():
     X, y = clicks(4, 8000)
-    rows, frozen = trained().to_rows(X), normalized_entropy(y, trained().predict_proba(X))
+    rows, frozen = trained()._to_rows(X), normalized_entropy(y, trained().predict_proba(X))
     heads = [learned(*clicks(seed, n_rows))[0] for seed, n_rows in enumerate([20, 100, 300, 1000] * 4, 10)]
     assert np.mean([normalized_entropy(y, head.probabilities(rows)) for head in heads]) < 1.002 * frozen
 
@@ -134,7 +134,7 @@ def test_down_sampled_negatives_stay_calibrated(learner):
     kept = (y == 1) | (np.random.default_rng(0).random(len(y)) < 0.2)
     head, _ = learned(X[kept], y[kept], np.where(y[kept], 1, 5), learner=learner)
     X, y = clicks(6, 20_000, drift=1)
-    assert calibration(y, head.probabilities(trained().to_rows(X))) == pytest.approx(1, abs=0.08)
+    assert calibration(y, head.probabilities(trained()._to_rows(X))) == pytest.approx(1, abs=0.08)
 
 
 @pytest.mark.parametrize(("learner", "stream"), [("constant", clicks), ("bopr", clicks), ("global", three_classes)])
@@ -189,7 +189,7 @@ def test_a_full_vocabulary_forgets_stale_categories_to_learn_current_ones():
 
 def test_a_new_rate_continues_from_the_current_model():
     X, y = clicks(3, 5000, drift=1)
-    head, rows = learned(X, y)[0], trained().to_rows(X[:100])
+    head, rows = learned(X, y)[0], trained()._to_rows(X[:100])
     before = head.probabilities(rows)
     np.testing.assert_allclose(OnlineHead(head.base, head.state, rate=0.5).probabilities(rows), before, atol=1e-6)
 
@@ -216,9 +216,9 @@ def test_models_and_settings_that_cannot_be_learned_are_named():
     with pytest.raises(TreeLRError, match="Put a LogisticRegression on its leaves"):
         OnlineHead(read_model(strategies.fitted("RandomForest")))
     with pytest.raises(TreeLRError, match="BOPR learns two classes, but the model has 3"):
-        OnlineHead(trained(three_classes).base_source(), learner="bopr")
+        OnlineHead(trained(three_classes)._base_source(), learner="bopr")
     with pytest.raises(TreeLRError, match="The learning rate is nan"):
-        OnlineHead(trained().base_source(), rate=math.nan)
+        OnlineHead(trained()._base_source(), rate=math.nan)
 
 
 @pytest.mark.filterwarnings("ignore:.*older version of XGBoost")

@@ -59,7 +59,7 @@ def read_ensemble(obj: Any, *, missing: float | None = None, sparse: bool | None
 
 def is_ours(obj: object) -> bool:
     """Whether this is a model that this package trained or updated."""
-    return not isinstance(obj, type) and callable(getattr(type(obj), "to_source", None))
+    return not isinstance(obj, type) and callable(getattr(type(obj), "_to_source", None))
 
 
 def _reader(obj: object) -> str | None:

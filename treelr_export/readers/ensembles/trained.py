@@ -13,7 +13,7 @@ from treelr_export.readers.source import Ensemble, Source
 
 def read(model: Any) -> Ensemble:
     """The estimator seen as trees, whose scorer may also hold terms."""
-    source: Source = model.to_source()
+    source: Source = model._to_source()
     columns = source.scorer.columns
     numeric, text = positions(columns)
 

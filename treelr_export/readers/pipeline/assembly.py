@@ -52,7 +52,7 @@ def assemble_whole(model: Any, options: ReadOptions, *, traced: bool = False) ->
     if is_ours(model) and options.missing is not None:
         raise TreeLRError(f"--missing is for XGBoost, but {name_of(model)} records what is missing. Leave it out.")
     if is_ours(model) and not traced:
-        return Candidate(model.to_source())
+        return Candidate(model._to_source())
     if is_trees(model) and not traced:
         ensemble = checked_ensemble(model, None, options)
         ensemble.require_scores()

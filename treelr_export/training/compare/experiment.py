@@ -22,7 +22,7 @@ from treelr_export.training.dataset import Prepared
 from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
 from treelr_export.training.features import time_order
 from treelr_export.training.online.replay import Replay, replay
-from treelr_export.training.plan import Progress
+from treelr_export.training.plan import StepCallback
 from treelr_export.training.problem import divide
 
 MAX_ROWS = 100_000
@@ -41,7 +41,7 @@ def compare(
     max_rows: int = MAX_ROWS,
     seed: int = 0,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: StepCallback | None = None,
 ) -> Comparison:
     """`groups` are written `NAME=COLUMN,COLUMN`. Models learn from a sample of `max_rows` rows if there are more."""
     left_out = parse_groups(groups, [name for name in table.X.columns if name != table.time])
@@ -89,7 +89,7 @@ def compare(
         scores = predictor.predict(rows)[:, None] if holdout.regression else predictor.predict_proba(rows)
         return holdout.with_all_classes(default, scores)
 
-    increases, n_shuffled_rows = permutation_importance(score, columns, default.to_rows(holdout.X), holdout.y, seed)
+    increases, n_shuffled_rows = permutation_importance(score, columns, default._to_rows(holdout.X), holdout.y, seed)
     return Comparison(
         target=table.target,
         task=table.task,
@@ -118,7 +118,7 @@ class _Holdout:
     train: Ints
     test: Ints
     settings: dict[str, Any]
-    progress: Progress
+    progress: StepCallback
 
     def __post_init__(self) -> None:
         self.X = self.table.X.iloc[self.test]
@@ -157,7 +157,7 @@ class _Holdout:
 
 def _graph(model: _Estimator) -> ModelProto:
     """The graph that an export would write. It is only run here, so its parity is not proved."""
-    scorer = prune(model.to_source().scorer)
+    scorer = prune(model._to_source().scorer)
     return build_model(scorer, dtype=scorer.dtype, source={})
 
 
@@ -187,7 +187,7 @@ def _sweep_point(holdout: _Holdout, rounds: int) -> SweepPoint:
     trees = sweep_trees(rounds, regression=holdout.regression, threads=holdout.settings["n_jobs"])
     model = holdout.fit(f"Sweep, up to round {rounds}", trees=trees, head="l2")
     (member,) = model.model_.members
-    alone = member.own_scores(member.features(model.model_.matrix(model.to_rows(holdout.X))))
+    alone = member.own_scores(member.features(model.model_.matrix(model._to_rows(holdout.X))))
     return SweepPoint(
         n_trees=_n_trees(model),
         trees_alone=quality.loss(holdout.y, holdout.with_all_classes(model, alone)),

@@ -10,14 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 from sklearn.metrics import (
-    mean_absolute_error,
     precision_recall_fscore_support,
-    r2_score,
     roc_curve,
-    root_mean_squared_error,
 )
 
-from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.model.arrays import Array, Ints
 from treelr_export.training import metrics
 
 N_BLOCKS = 30
@@ -84,15 +81,15 @@ class Jackknife:
 
 def loss(y: Array, scores: Array) -> float:
     """The metric that models are ranked by: NE, or RMSE for regression."""
-    return _rmse(y, scores) if scores.shape[1] == 1 else metrics.normalized_entropy(y, scores)
+    return metrics.rmse(y, scores) if scores.shape[1] == 1 else metrics.normalized_entropy(y, scores)
 
 
 def figures(jackknife: Jackknife, scores: Array) -> dict[str, Estimate]:
     if scores.shape[1] == 1:
         return {
-            "rmse": jackknife.estimate(_rmse, scores),
-            "mae": jackknife.estimate(mean_absolute_error, scores),
-            "r2": jackknife.estimate(_r2, scores, (-math.inf, 1)),
+            "rmse": jackknife.estimate(metrics.rmse, scores),
+            "mae": jackknife.estimate(metrics.mae, scores),
+            "r2": jackknife.estimate(metrics.r2, scores, (-math.inf, 1)),
         }
     # The worst-calibrated class is chosen once. Chosen again for each block, it would jump between 0.9 and 1.1.
     calibrations = [_calibration_of(k) for k in _positive_classes(jackknife.y, scores)] or [_calibration_of(1)]
@@ -131,15 +128,6 @@ def reliability(y: Array, scores: Array) -> Curve:
     edges = np.quantile(predicted, np.linspace(0, 1, N_BINS + 1)[1:-1])
     _, bins, counts = np.unique(np.searchsorted(edges, predicted), return_inverse=True, return_counts=True)
     return Curve(*(tuple((np.bincount(bins, values) / counts).tolist()) for values in (predicted, outcome)))
-
-
-def _rmse(y: Floats, scores: Array) -> float:
-    return float(root_mean_squared_error(y, scores))
-
-
-def _r2(y: Floats, scores: Array) -> float:
-    """NaN for a constant target, where scikit-learn gives 0 or 1."""
-    return float(r2_score(y, scores)) if y.var() else math.nan
 
 
 def _positive_classes(y: Ints, scores: Array) -> list[int]:

@@ -7,19 +7,9 @@ from typing import Any
 from treelr_export._format import listing, table
 from treelr_export.training.compare.importance import Importance
 from treelr_export.training.compare.quality import ClassQuality, Curve, Estimate
-from treelr_export.training.dataset import Reading
+from treelr_export.training.dataset import ColumnSummary
+from treelr_export.training.metrics import TITLES
 from treelr_export.training.online.replay import Replay
-
-HEADINGS = {
-    "auc": "AUC",
-    "ne": "NE",
-    "log_loss": "Log loss",
-    "calibration": "Calibration",
-    "accuracy": "Accuracy",
-    "rmse": "RMSE",
-    "mae": "MAE",
-    "r2": "R2",
-}
 
 
 @dataclass(frozen=True)
@@ -35,7 +25,7 @@ class ModelResult:
     name: str
     description: str
     n_trees: int
-    figures: dict[str, Estimate]  # under the keys of `HEADINGS`
+    figures: dict[str, Estimate]  # under the keys of `TITLES`
     against_default: Estimate  # the relative increase in its loss
     latency: Latency
     classes: tuple[ClassQuality, ...]  # none for regression
@@ -83,7 +73,7 @@ class Comparison:
     n_test_rows: int
     time: str | None
     seed: int
-    readings: tuple[Reading, ...]  # how each column of the table was read
+    readings: tuple[ColumnSummary, ...]  # how each column of the table was read
     models: tuple[ModelResult, ...]  # the default model is last
     sizes: tuple[SweepPoint, ...]
     importances: tuple[Importance, ...]
@@ -99,7 +89,7 @@ class Comparison:
 
     @property
     def loss_name(self) -> str:
-        return HEADINGS[self.loss_key]
+        return TITLES[self.loss_key]
 
     def setting(self) -> str:
         kinds = {"regression": "a number", "multiclass": f"{len(self.classes)} classes"}
@@ -111,7 +101,7 @@ class Comparison:
         keys = list(self.models[0].figures)
         header = (
             "Model",
-            *(HEADINGS[key] for key in keys),
+            *(TITLES[key] for key in keys),
             f"{self.loss_name} against default",
             "Trees",
             "us/row",

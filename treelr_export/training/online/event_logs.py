@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treelr_export.data.tables import Kind, TableFile, open_table, reading
+from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
 
@@ -43,7 +43,7 @@ class EventLog:
         """
         decimals = self.table.dialect.decimals if self.table.dialect else None
         typed |= decimals is not None and (decimals.mark == "," or decimals.doubt_points)
-        kinds: dict[str, Kind] = dict.fromkeys(self.ids, "text")
+        kinds: dict[str, ReadAs] = dict.fromkeys(self.ids, "text")
         kinds[self.time] = "times"
         others = [name for name in self.table.find(extra_columns) if name not in kinds]
         kinds.update(dict.fromkeys(others, "any" if typed else "text"))

@@ -142,9 +142,9 @@ def _class_indices(labels: Array, model: "TreeLRClassifier") -> Ints:
 def _updated_losses(
     frozen: "TreeLRClassifier", learner: str, X: pd.DataFrame | Array, y: Array, periods: list[slice]
 ) -> list[float]:
-    head, totals = OnlineHead(frozen.base_source(), learner=learner), []
+    head, totals = OnlineHead(frozen._base_source(), learner=learner), []
     for period in periods:
-        rows = frozen.to_rows(X[period])
+        rows = frozen._to_rows(X[period])
         classes = _class_indices(y[period], frozen)
         p: Floats = head.probabilities(rows)
         totals.append(float(row_losses(classes, np.pad(p, ((0, 0), (0, 1)))).sum()))

@@ -129,7 +129,7 @@ def update(
     rows, output, onnx = Path(rows), Path(output), Path(onnx)
     progress("Loading", None)
     updated = _updatable(model, options or ReadOptions(), output)
-    head = OnlineHead(updated.base_source(), updated.online_)
+    head = OnlineHead(updated._base_source(), updated.online_)
     old = head.scorer()
     head = OnlineHead(
         head.base, copy.deepcopy(updated.online_), learner=learner, rate=rate, max_categories=max_categories
@@ -191,10 +191,10 @@ def update(
     )
 
 
-def _updatable(saved: object, options: ReadOptions, output: Path) -> Any:
+def _updatable(saved: Any, options: ReadOptions, output: Path) -> Any:
     """A `TreeLRClassifier` or an `UpdatedModel` that may be changed."""
     model, options = load(saved, options)
-    if hasattr(model, "base_source") and hasattr(model, "online_"):
+    if hasattr(model, "_base_source") and hasattr(model, "online_"):
         if any(stated is not None for stated in (options.sample, options.layout, options.missing)):
             raise TreeLRError("This model records how it is read. Leave out --data, --expect, --layout and --missing.")
         return copy.copy(model)

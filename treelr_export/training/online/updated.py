@@ -50,7 +50,7 @@ class UpdatedModel:
         check_version(state.get("version"))
         vars(self).update({name: value for name, value in state.items() if not name.startswith("_")})
 
-    def base_source(self) -> Source:
+    def _base_source(self) -> Source:
         """The model before any update."""
         if self._base is None:
             # Parts that were not vouched for when this file was loaded are inert, so reading them can run nothing.
@@ -58,16 +58,16 @@ class UpdatedModel:
             self._base = read_model(self.parts, ReadOptions(sample, self.expect, self.layout, self.missing, trust=True))
         return self._base
 
-    def to_source(self) -> Source:
-        return OnlineHead(self.base_source(), self.online_).to_source()
+    def _to_source(self) -> Source:
+        return OnlineHead(self._base_source(), self.online_).to_source()
 
     @property
     def classes_(self) -> Array:
-        return np.array(self.base_source().scorer.classes)
+        return np.array(self._base_source().scorer.classes)
 
     def predict_proba(self, X: Any) -> Array:
         """The parts' probabilities, moved by what has been learned."""
-        source = self.to_source()
+        source = self._to_source()
         names = [column.name for column in source.scorer.columns]
         text = [column.name for column in source.scorer.columns if column.is_text]
         output = source.reference(to_rows(X, names=names, text=text, named=source.named))
