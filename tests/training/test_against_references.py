@@ -13,7 +13,7 @@ from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 from sklearn.preprocessing import OneHotEncoder
 
-from treelr_export.export.pipeline import to_onnx
+from treelr_export.export.api import to_onnx
 from treelr_export.model.columns import UNSEEN, Column, Rows
 from treelr_export.model.evaluate import term_margins
 from treelr_export.predictor import Predictor

@@ -65,11 +65,11 @@ def test_random_steps_reach_the_pipelines_own_leaves(seed):
     np.testing.assert_array_equal(reached, leaves(model[-1], model[0].transform(frame)))
 
 
-def test_a_pulled_cut_is_the_last_float_on_its_side():
+def test_an_input_threshold_is_the_last_float_on_its_side():
     random = np.random.default_rng(0)
     thresholds = np.concatenate(
         [random.normal(size=500) * 10.0 ** random.integers(-300, 300, 500), [0, 5e-324, -1e308]]
     )
     column = Number(0).then(lambda x: (x - 0.1) / 3, "a scaler")
-    pulled = column.pull(thresholds)
+    pulled = column.input_thresholds(thresholds)
     assert (column(pulled) <= thresholds).all() and (column(np.nextafter(pulled, np.inf)) > thresholds).all()

@@ -42,7 +42,7 @@ class ClippedLinear(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Number:
-    """An input column after monotone transforms. NaN and the `intervals` bypass the transforms, and map to constants."""
+    """An input column after monotone transforms. NaN and the `intervals` bypass them, and map to constants."""
 
     column: int
     steps: tuple[Monotone, ...] = ()
