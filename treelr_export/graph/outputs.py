@@ -32,7 +32,7 @@ class OutputSpec:
     from_scores: Callable[[Signature, Array], Array] | None = None
 
 
-def best_class(scores: Array) -> Array:
+def predicted_class(signature: Signature, scores: Array) -> Array:
     """The index of each row's first highest score. For two classes `argmax` takes as long as a small model."""
     best: Array = (
         scores.argmax(axis=1)
@@ -88,7 +88,7 @@ OUTPUT_SPECS = (
         width=lambda _: None,
         build=lambda graph: graph.labels(),
         columns=_label_column,
-        from_scores=lambda signature, scores: signature.labels[best_class(scores)],
+        from_scores=lambda signature, scores: signature.labels[predicted_class(signature, scores)],
     ),
     OutputSpec(
         "leaves",

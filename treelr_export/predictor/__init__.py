@@ -15,7 +15,7 @@ import numpy as np
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
-from treelr_export.graph.outputs import best_class
+from treelr_export.graph.outputs import predicted_class
 from treelr_export.graph.partition import split_at_operator
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Rows
@@ -143,7 +143,7 @@ class Predictor:
         if scores is None:
             scores = self._scores(X)
         if self.signature.classes is not None:
-            labels: Array = self.classes_[best_class(scores)]
+            labels: Array = self.classes_[predicted_class(self.signature, scores)]
             return labels
         return scores[:, 0] if scores.shape[1] == 1 else scores
 

@@ -13,7 +13,7 @@ import math
 from dataclasses import asdict, dataclass
 
 import numpy as np
-from sklearn.metrics import mean_absolute_error, r2_score, roc_auc_score, root_mean_squared_error
+from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
 from treelr_export.model.arrays import Array, Floats
 
@@ -135,6 +135,10 @@ def _scored_classes(y: Array, p: Floats, weights: Floats) -> list[int]:
 
 
 def _area(positive: Array, score: Floats, weights: Floats) -> float:
-    if not weights[~positive].any() or not np.isfinite(score).all():
-        return math.nan
-    return float(roc_auc_score(positive, score, sample_weight=weights))
+    """The chance that a positive row outscores a negative one, with ties counting half.
+
+    `roc_auc_score` spends longer on checking its input than this takes, and a jackknife calls it hundreds of times.
+    """
+    _, rank = np.unique(score, return_inverse=True)
+    hits, misses = np.bincount(rank, weights * positive), np.bincount(rank, weights * ~positive)
+    return ratio(float(hits @ (np.cumsum(misses) - misses / 2)), float(hits.sum() * misses.sum()))
