@@ -1,7 +1,7 @@
 """GBDT+LR as scikit-learn estimators."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -20,12 +20,10 @@ from treelr_export.training.convert import to_source
 from treelr_export.training.features import as_frame, checked_frame, checked_weights, column_index, time_order
 from treelr_export.training.fitted import FORMAT_VERSION, Fitted
 from treelr_export.training.fitting import TrainingData, checked_settings, fit
+from treelr_export.training.online.mixin import PartialFitMixin
 from treelr_export.training.plan import StepCallback
 from treelr_export.training.problem import Task, TrainingError
 from treelr_export.training.search import HeadKind
-
-if TYPE_CHECKING:
-    from treelr_export.training.online.head import OnlineHead
 
 MAX_CLASSES = 300
 
@@ -197,7 +195,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         return "regression", y
 
 
-class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
+class TreeLRClassifier(ClassifierMixin, PartialFitMixin, _TreeLR):  # type: ignore[misc]
     """Boosted trees with a logistic head, tuned by validation, that export as one ONNX graph.
 
     Parameters
@@ -282,55 +280,6 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def partial_fit(
-        self, X: Any, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
-    ) -> Self:
-        """Update the head from new rows, with the trees frozen. The first call on an unfitted model is `fit`.
-
-        Parameters
-        ----------
-        X : array-like or table of shape (n_rows, n_columns)
-            As for `predict_proba`. The rows are learned in order.
-        y : array-like of shape (n_rows,)
-            Labels from `classes_`.
-        classes : array-like, optional
-            If given, it must equal the classes of the first rows, since the trees learn from those.
-        sample_weight : array-like of shape (n_rows,), optional
-
-        Returns
-        -------
-        self
-
-        Examples
-        --------
-        >>> from treelr_export import TreeLRClassifier
-        >>> model = TreeLRClassifier(n_jobs=1, online_rate=0.1).fit([[0], [1]] * 20, [0, 1] * 20)
-        >>> before = model.predict_proba([[0]])[0, 1]
-        >>> after = model.partial_fit([[0]] * 50, [1] * 50).predict_proba([[0]])[0, 1]
-        >>> bool(after > before)
-        True
-        """
-        known = self.classes_ if self.__sklearn_is_fitted__() else np.unique(y)
-        if classes is not None and set(np.asarray(classes).tolist()) != set(known.tolist()):
-            raise TrainingError(
-                f"classes is {np.asarray(classes).tolist()}, but the trees learn from rows of {known.tolist()}. "
-                "The first rows must hold every class."
-            )
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight)
-        rows, labels = self._to_rows(X), column_or_1d(y, warn=True)
-        check_consistent_length(rows.numbers, labels)
-        indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
-        if len(unknown := np.flatnonzero(indices < 0)):
-            raise TrainingError(
-                f"Row {unknown[0]} has the class {labels.tolist()[unknown[0]]!r}, but the model knows "
-                f"{known.tolist()}. Call fit to add a class."
-            )
-        head = self._online_head()
-        head.learn(rows, indices, None if sample_weight is None else checked_weights(sample_weight, len(labels)))
-        self.online_ = head.state
-        return self
-
     def predict_proba(self, X: Any) -> Floats:
         """Predict the probability of each class.
 
@@ -352,8 +301,7 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         >>> model.predict_proba([["phone"], ["tv"]]).round().tolist()
         [[1.0, 0.0], [0.0, 1.0]]
         """
-        rows = self._to_rows(X)
-        return self.model_.scores(rows) if self.online_ is None else self._to_source().reference(rows).scores
+        return self._probabilities(self._to_rows(X))
 
     def predict(self, X: Any) -> Array:
         """Predict the most probable class.
@@ -376,15 +324,6 @@ class TreeLRClassifier(ClassifierMixin, _TreeLR):  # type: ignore[misc]
         """
         best = self.predict_proba(X).argmax(axis=1)
         return np.asarray(self.classes_[best])
-
-    def _to_source(self) -> Source:
-        base = self._base_source()
-        return base if self.online_ is None else self._online_head().to_source()
-
-    def _online_head(self) -> "OnlineHead":
-        from treelr_export.training.online.head import OnlineHead
-
-        return OnlineHead(self._base_source(), self.online_, learner=self.learner, rate=self.online_rate)
 
     def _target(self, y: Array, weights: Floats) -> tuple[Task, Ints]:
         check_classification_targets(y)

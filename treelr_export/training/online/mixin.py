@@ -1,0 +1,95 @@
+"""The online side of `TreeLRClassifier`. The learner needs LLVM, so it is imported only once it is used."""
+
+from typing import TYPE_CHECKING, Any, Self, cast
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.utils import check_consistent_length, column_or_1d
+
+from treelr_export.model.arrays import Array, Floats
+from treelr_export.model.columns import Rows
+from treelr_export.readers.source import Source
+from treelr_export.training.features import checked_weights
+from treelr_export.training.fitted import Fitted
+from treelr_export.training.problem import TrainingError
+
+if TYPE_CHECKING:
+    from treelr_export.training.online.head import OnlineHead
+
+
+class PartialFitMixin:
+    """`partial_fit`, and scoring and export with what it has learned."""
+
+    learner: str
+    online_rate: float | None
+    classes_: Array
+    model_: Fitted
+    online_: Any
+
+    if TYPE_CHECKING:  # the estimator provides these
+
+        def __sklearn_is_fitted__(self) -> bool: ...
+        def _base_source(self) -> Source: ...
+        def _to_rows(self, X: Any) -> Rows: ...
+
+    def partial_fit(
+        self, X: Any, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Update the head from new rows, with the trees frozen. The first call on an unfitted model is `fit`.
+
+        Parameters
+        ----------
+        X : array-like or table of shape (n_rows, n_columns)
+            As for `predict_proba`. The rows are learned in order.
+        y : array-like of shape (n_rows,)
+            Labels from `classes_`.
+        classes : array-like, optional
+            If given, it must equal the classes of the first rows, since the trees learn from those.
+        sample_weight : array-like of shape (n_rows,), optional
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from treelr_export import TreeLRClassifier
+        >>> model = TreeLRClassifier(n_jobs=1, online_rate=0.1).fit([[0], [1]] * 20, [0, 1] * 20)
+        >>> before = model.predict_proba([[0]])[0, 1]
+        >>> after = model.partial_fit([[0]] * 50, [1] * 50).predict_proba([[0]])[0, 1]
+        >>> bool(after > before)
+        True
+        """
+        known = self.classes_ if self.__sklearn_is_fitted__() else np.unique(y)
+        if classes is not None and set(np.asarray(classes).tolist()) != set(known.tolist()):
+            raise TrainingError(
+                f"classes is {np.asarray(classes).tolist()}, but the trees learn from rows of {known.tolist()}. "
+                "The first rows must hold every class."
+            )
+        if not self.__sklearn_is_fitted__():
+            return cast(Self, cast(Any, self).fit(X, y, sample_weight))
+        rows, labels = self._to_rows(X), column_or_1d(y, warn=True)
+        check_consistent_length(rows.numbers, labels)
+        indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
+        if len(unknown := np.flatnonzero(indices < 0)):
+            raise TrainingError(
+                f"Row {unknown[0]} has the class {labels.tolist()[unknown[0]]!r}, but the model knows "
+                f"{known.tolist()}. Call fit to add a class."
+            )
+        head = self._online_head()
+        head.learn(rows, indices, None if sample_weight is None else checked_weights(sample_weight, len(labels)))
+        self.online_ = head.state
+        return self
+
+    def _probabilities(self, rows: Rows) -> Floats:
+        return self.model_.scores(rows) if self.online_ is None else self._to_source().reference(rows).scores
+
+    def _to_source(self) -> Source:
+        base = self._base_source()
+        return base if self.online_ is None else self._online_head().to_source()
+
+    def _online_head(self) -> "OnlineHead":
+        from treelr_export.training.online.head import OnlineHead
+
+        return OnlineHead(self._base_source(), self.online_, learner=self.learner, rate=self.online_rate)
