@@ -21,6 +21,7 @@ from treelr_export.data import cells
 from treelr_export.data.cells import TimeTypeInference, TypeInference
 from treelr_export.data.column_names import find_columns
 from treelr_export.data.delimited import NOT_UTF8, Dialect, RowBlock, read_blocks, read_head, sniff
+from treelr_export.data.source import TableLike, TableSource
 from treelr_export.errors import TreeLRError
 
 FractionCallback: TypeAlias = Callable[[float], None]  # called with the fraction done, from 0 to 1
@@ -29,7 +30,7 @@ _PARQUET_BLOCK_CELLS = 1 << 20
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
     """Turn any error from reading a file into a `TreeLRError` that names the file."""
     try:
         yield
@@ -50,6 +51,15 @@ class TableFile:
     path: Path
     names: tuple[str, ...]  # "0", "1", ... where there is no header
     dialect: Dialect | None  # None for Parquet
+    source: TableSource
+    fraction: float = 1.0  # of the rows to read
+    seed: int = 0
+
+    def sampled(self, fraction: float, seed: int) -> "TableFile":
+        """The same table with each row kept at random, while it is read. Every pass gives the same rows."""
+        if not 0 < fraction <= 1:
+            raise TreeLRError(f"subsample is {fraction}, but must be a number above 0 and at most 1.")
+        return replace(self, fraction=fraction, seed=seed)
 
     @property
     def has_header(self) -> bool:
@@ -145,6 +155,14 @@ class TableFile:
 
     def _raw_blocks(self, names: Sequence[str]) -> Iterator[RowBlock]:
         """At least one block of the named columns, unconverted."""
+        random = np.random.default_rng(self.seed)
+        for block in self._all_raw_blocks(names):
+            if self.fraction < 1:
+                kept = random.random(len(block.rows)) < self.fraction
+                block = RowBlock([column.filter(kept) for column in block.columns], block.rows[kept], block.done)
+            yield block
+
+    def _all_raw_blocks(self, names: Sequence[str]) -> Iterator[RowBlock]:
         distinct = list(dict.fromkeys(names))
         indices = dict(zip(distinct, find_columns(distinct, self.names), strict=True))  # refuses a repeated name
         if self.dialect is None:
@@ -182,17 +200,18 @@ def _decode(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()) if is_text else column
 
 
-def open_table(path: str | os.PathLike[str], *, header: bool | None = None, hints: Collection[str] = ()) -> TableFile:
+def open_table(rows: TableLike, *, header: bool | None = None, hints: Collection[str] = ()) -> TableFile:
     """Detect a file's format and columns. If `header` is None it is detected, with `hints` as expected names."""
-    path = Path(path)
-    if path.exists() and not path.is_file():
-        raise TreeLRError(f"Cannot read {path}: it is a folder, a pipe or a device. Give one CSV or Parquet file.")
+    source = TableSource.of(rows)
+    if len(source.files) > 1 or source.encoding:
+        raise TreeLRError(f"Cannot read {source}. Give one CSV or Parquet file, in UTF-8.")
+    path = source.files[0].path
     with reading(path):
         with path.open("rb") as file:
             is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
         if is_parquet:
-            with pa.OSFile(str(path)) as source:
-                return TableFile(path, tuple(pq.ParquetFile(source).schema_arrow.names), None)
+            with pa.OSFile(str(path)) as stream:
+                return TableFile(path, tuple(pq.ParquetFile(stream).schema_arrow.names), None, source)
         head, whole = read_head(path)
         dialect = sniff(head, whole=whole, header=header, hints=hints)
-        return TableFile(path, dialect.names, dialect)
+        return TableFile(path, dialect.names, dialect, source)

@@ -1,0 +1,152 @@
+"""The files that make up one table: paths, globs, folders and standard input."""
+
+import codecs
+import glob
+import os
+import re
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeAlias
+
+from treelr_export._format import counted
+from treelr_export.errors import TreeLRError
+
+STANDARD_INPUT = "-"
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """One file of a table."""
+
+    path: Path
+    title: str  # what messages call it
+    folder: Path | None = None  # the folder that the user named, if the file was found in one
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """Where a table is stored. `str()` names it in messages."""
+
+    paths: tuple[str | os.PathLike[str], ...]  # files, globs, folders, or "-" for standard input
+    encoding: str | None = None  # of text files; UTF-8 by default
+
+    def __post_init__(self) -> None:
+        if not self.paths:
+            raise TreeLRError("No table was named. Give a file, a folder, or - for standard input.")
+        try:
+            codecs.getincrementaldecoder(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")  # fails for codecs that are not for text, such as zip
+        except (LookupError, ValueError):
+            raise TreeLRError(
+                f"--encoding is {self.encoding!r}, which names no encoding. Try utf-8, utf-16, gb18030 or cp1252."
+            ) from None
+
+    @classmethod
+    def of(cls, rows: "TableLike", encoding: str | None = None) -> "TableSource":
+        if isinstance(rows, TableSource):
+            return rows if encoding in (None, rows.encoding) else cls(rows.paths, encoding)
+        return cls((rows,) if isinstance(rows, str | os.PathLike) else tuple(rows), encoding)
+
+    def __str__(self) -> str:
+        return self._describe(os.fspath(self.paths[0]))
+
+    @property
+    def name(self) -> str:
+        """As `str()`, without the folders above."""
+        return self._describe(Path(self.paths[0]).name or os.fspath(self.paths[0]))
+
+    def _describe(self, first: str) -> str:
+        first = "standard input" if first == STANDARD_INPUT else first
+        return first if len(self.paths) == 1 else f"{first} and {counted(len(self.paths) - 1, 'more file')}"
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The path of every file, which no output may replace."""
+        return [file.path for file in self.files]
+
+    @cached_property
+    def files(self) -> tuple[SourceFile, ...]:
+        """Every file, in the order given. Those of one glob or folder are in natural order: 2 comes before 10."""
+        files = tuple(file for path in self.paths for file in self._expand(os.fspath(path)))
+        seen = set()
+        for file in files:
+            if (real := os.path.realpath(file.path)) in seen:
+                raise TreeLRError(f"{file.title} is named twice, so its rows would count twice. Name it once.")
+            seen.add(real)
+        return files
+
+    def _expand(self, name: str) -> Iterator[SourceFile]:
+        if name == STANDARD_INPUT or Path(name).is_fifo():
+            yield self._spool(name)
+            return
+        is_glob = not os.path.lexists(name) and re.search(r"[*?[]", name)
+        matches = sorted(glob.glob(name, recursive=True), key=natural_order) if is_glob else [name]
+        if is_glob:
+            matches = [match for match in matches if Path(match).name != "_SUCCESS"]
+            matches = [match for match in matches if "**" not in name or not os.path.isdir(match)]
+        if not matches:
+            raise TreeLRError(f"No file matches {name}. Check the path.")
+        for path in map(Path, matches):
+            if path.is_dir():
+                yield from _folder_files(path)
+            elif path.exists() and not path.is_file():
+                raise TreeLRError(f"Cannot read {path}: it is a device. Give a file, or - for standard input.")
+            else:
+                yield SourceFile(path, str(path))
+
+    def _spool(self, name: str) -> SourceFile:
+        """Copy a stream to a temporary file, since a table may be read more than once."""
+        title = "standard input" if name == STANDARD_INPUT else name
+        if name == STANDARD_INPUT and (sys.stdin is None or sys.stdin.isatty()):
+            raise TreeLRError("- stands for standard input, but nothing is piped in. Pipe a table in, or name a file.")
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="treelr-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            with (folder / "rows").open("wb") as copy:
+                if name == STANDARD_INPUT:
+                    shutil.copyfileobj(sys.stdin.buffer, copy)
+                else:
+                    with Path(name).open("rb") as pipe:
+                        shutil.copyfileobj(pipe, copy)
+        except OSError as error:
+            raise TreeLRError(
+                f"Cannot copy {title} to a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
+            ) from error
+        return SourceFile(folder / "rows", title)
+
+
+TableLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | TableSource
+
+
+def natural_order(path: str | os.PathLike[str]) -> list[str | int]:
+    """A sort key that compares runs of digits as numbers."""
+    parts = re.split(r"([0-9]+)", os.fspath(path))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _folder_files(folder: Path) -> list[SourceFile]:
+    """The files at any depth, without those that Spark and Hive also skip, such as _SUCCESS and checksums."""
+
+    def refuse(error: OSError) -> None:
+        raise TreeLRError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from error
+
+    def is_data(name: str) -> bool:
+        return not name.startswith(".") and not name.endswith(".crc") and (name[0] != "_" or "=" in name)
+
+    paths = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if {"_delta_log", ".hoodie"} & set(folders):
+            raise TreeLRError(
+                f"{parent} is a Delta or Hudi table, whose folder also holds deleted rows. Save it as plain Parquet."
+            )
+        folders[:] = filter(is_data, folders)
+        paths += [Path(parent, name) for name in names if is_data(name)]
+    if not paths:
+        raise TreeLRError(f"The folder {folder} holds no table. Check the path.")
+    return [SourceFile(path, str(path), folder) for path in sorted(paths, key=natural_order)]
