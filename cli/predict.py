@@ -6,39 +6,52 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from .options import Header
-from .render import Json, progress, show
+from .render import Flag, Json, progress, show
+from .table_options import Encoding, FirstIndex, Rows
 
 
 def predict(
     file: Path,
-    rows: Path,
+    rows: Rows,
     /,
     *,
     output: Annotated[Path, Parameter(name=("--output", "-o"))],
     keep: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = (),
     header: Header = None,
+    encoding: Encoding = None,
+    first_index: FirstIndex = None,
+    score_empty_rows: Flag = False,
     threads: int = 1,
     json: Json = False,
 ) -> None:
-    """Score a CSV or Parquet file of any size.
+    """Score a table of any size. Its columns are matched by name, and others are ignored.
 
     Parameters
     ----------
     file
         The exported .onnx file.
-    rows
-        The rows to score. Columns are matched by name, and others are ignored.
     output
         Where to write the scores: a .csv, .tsv or .parquet file.
     keep
-        Columns to copy beside the scores exactly as typed, such as IDs.
+        Columns to copy beside the scores exactly as typed, such as IDs, as in `a,b`.
+    score_empty_rows
+        Score a CSV row whose cells are all empty as a row of missing values. By default it is an error.
     threads
         Threads that score. One more reads the file.
     """
     from treelr_export.batch import score_file
+    from treelr_export.data.source import TableSource
 
-    with progress(f"Scoring {rows.name}", total=1) as update:
+    source = TableSource.of(rows, encoding, first_index)
+    with progress(f"Scoring {source.name}", total=1) as update:
         scored = score_file(
-            file, rows, output, keep=keep, header=header, threads=threads, progress=lambda done: update(completed=done)
+            file,
+            source,
+            output,
+            keep=keep,
+            header=header,
+            score_empty_rows=score_empty_rows,
+            threads=threads,
+            progress=lambda done: update(completed=done),
         )
     show(scored, json)

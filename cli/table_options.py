@@ -1,9 +1,22 @@
-"""The options that say how to read a table for training."""
+"""The options that say how to read a table."""
 
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+Rows = Annotated[
+    list[str],
+    Parameter(
+        name="ROWS",
+        help="CSV, Parquet, JSON Lines or LibSVM: files, globs or folders, or - for standard input.",
+    ),
+]
+Encoding = Annotated[
+    str | None, Parameter(help="The encoding of text tables, such as gb18030, utf-16 or cp1252. The default is UTF-8.")
+]
+FirstIndex = Annotated[
+    int | None, Parameter(help="In a LibSVM file, the index of the model's first column, 0 or 1, if that is unclear.")
+]
 Target = Annotated[
     str,
     Parameter(allow_leading_hyphen=True, help="The column to predict. With no header, its number from 0, or -1."),

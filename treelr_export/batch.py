@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export._format import counted, listing
-from treelr_export.data.delimited import RowBlock
 from treelr_export.data.model_rows import stream_rows
+from treelr_export.data.source import TableLike, TableSource
 from treelr_export.data.tables import FractionCallback, ReadAs, open_table
 from treelr_export.data.writer import writing_table
-from treelr_export.errors import TreeLRError, names_arguments
+from treelr_export.errors import names_arguments
 from treelr_export.graph.metadata import ModelLike, columns_of, load_model
 from treelr_export.graph.outputs import specs_of
 from treelr_export.predictor import Predictor
@@ -37,46 +37,65 @@ class ScoredFile:
         The output's columns: the kept ones, then the scores.
     engine : {"kernel", "onnxruntime"}
         As `Predictor.engine`.
+    n_escaped : int
+        How many cells gained an apostrophe, because a spreadsheet would run them as formulas. 0 for Parquet.
     """
 
     output: str
     n_rows: int
     columns: tuple[str, ...]
     engine: str
+    n_escaped: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
         rows = counted(self.n_rows, "row")
-        return f"Scored {rows} into {self.output} (engine: {self.engine})\nColumns: {listing(self.columns, 12)}"
+        report = f"Scored {rows} into {self.output} (engine: {self.engine})\nColumns: {listing(self.columns, 12)}"
+        if self.n_escaped:
+            report += (
+                f"\nChanged: {counted(self.n_escaped, 'cell')} gained a leading apostrophe, since a spreadsheet "
+                "would run such text as a formula. Write a .parquet file to keep it as it is."
+            )
+        return report
 
 
 @names_arguments()
 def score_file(
     model: ModelLike,
-    rows: str | os.PathLike[str],
+    rows: TableLike,
     output: str | os.PathLike[str],
     *,
     keep: Sequence[str] = (),
     header: bool | None = None,
+    encoding: str | None = None,
+    first_index: int | None = None,
+    score_empty_rows: bool = False,
     threads: int = 1,
     progress: FractionCallback | None = None,
 ) -> ScoredFile:
-    """Write a row of scores for each row of a CSV or Parquet file, in constant memory.
+    """Write a row of scores for each row of a table, in constant memory.
 
     Parameters
     ----------
     model : str, path, bytes or onnx.ModelProto
         The exported file.
-    rows : str or path
-        The table to score. Its columns are matched by name, and others are ignored.
+    rows : str, path or a list of them
+        The table to score: files, globs or folders of CSV, Parquet, JSON Lines or LibSVM, or "-" for standard input.
+        Its columns are matched by name, and others are ignored.
     output : str or path
         A .csv or .tsv file, either with .gz, or a .parquet file. It appears only when it is complete.
     keep : sequence of str, default=()
         Columns to copy before the scores exactly as typed, such as IDs.
     header : bool, optional
         Whether the first row of `rows` holds column names. By default, it is detected.
+    encoding : str, default="utf-8"
+        The encoding of text files, such as "gb18030", "utf-16" or "cp1252".
+    first_index : {0, 1}, optional
+        In a LibSVM file, the index of the model's first column. Needed only if the indices could start at either.
+    score_empty_rows : bool, default=False
+        Score a CSV row whose cells are all empty as a row of missing values. By default it is an error.
     threads : int, default=1
         Threads that score. One more reads the file.
     progress : callable, optional
@@ -108,24 +127,34 @@ def score_file(
     """
     proto = load_model(model)
     predictor = Predictor(proto, threads)
-    table = open_table(rows, header=header, hints=[*predictor.signature.names, *keep])
-    keep = list(dict.fromkeys(table.find(keep)))
+    source = TableSource.of(rows, encoding, first_index)
+    hints = [*predictor.signature.names, *keep, *(name for names in keep for name in names.split(","))]
+    table = open_table(source, header=header, hints=hints, empty_rows="keep" if score_empty_rows else "refuse")
+    keep = table.find_listed(keep)
     beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
     blocks = stream_rows(
-        table, columns_of(proto), named=predictor.signature.named, beside=beside, ids=predictor._category_ids
+        table,
+        columns_of(proto),
+        named=predictor.signature.named,
+        beside=beside,
+        ids=predictor._category_ids,
+        absent=predictor._absent_value,
     )
-    inputs = [rows, model] if isinstance(model, str | os.PathLike) else [rows]
-    n_rows = 0
-    with writing_table(output, inputs=inputs) as write, closing(_read_ahead(blocks)) as ahead:
+    inputs = [*source.inputs, model] if isinstance(model, str | os.PathLike) else source.inputs
+    n_rows = n_escaped = 0
+
+    def count_escaped(n_cells: int) -> None:
+        nonlocal n_escaped
+        n_escaped += n_cells
+
+    with writing_table(output, inputs=inputs, on_escape=count_escaped) as write, closing(_read_ahead(blocks)) as ahead:
         for block_rows, kept in ahead:
-            if not keep:
-                _check_no_row_skipped(kept, n_rows, rows)
             columns = dict(zip(keep, kept.columns, strict=True)) | score_columns(predictor, block_rows, beside=keep)
             write(pa.RecordBatch.from_pydict(columns))
             n_rows += len(block_rows)
             if progress:
                 progress(kept.done)
-    return ScoredFile(os.fspath(output), n_rows, tuple(columns), predictor.engine)
+    return ScoredFile(os.fspath(output), n_rows, tuple(columns), predictor.engine, n_escaped)
 
 
 def score_columns(predictor: Predictor, X: object, *, beside: Collection[str] = ()) -> dict[str, pa.Array]:
@@ -139,16 +168,6 @@ def score_columns(predictor: Predictor, X: object, *, beside: Collection[str] = 
                 name = f"predicted_{name}"
             columns[name] = pa.array(np.ascontiguousarray(values), pa.string() if values.dtype == object else None)
     return columns
-
-
-def _check_no_row_skipped(block: RowBlock, n_rows_above: int, path: str | os.PathLike[str]) -> None:
-    """With no ID beside them, scores are matched to rows by position, which a skipped row would shift."""
-    if len(block.rows) and block.rows[-1] != n_rows_above + len(block.rows):
-        index = np.argmax(block.rows != np.arange(len(block.rows)) + n_rows_above + 1)
-        raise TreeLRError(
-            f"{path}: Row {n_rows_above + index + 1} is empty, so it could be a spacer or a row of missing values. "
-            "Delete it, write NA in one of its cells to have it scored, or pass --keep with an ID column to skip it."
-        )
 
 
 def _read_ahead(items: Iterator[T]) -> Generator[T, None, None]:

@@ -85,7 +85,7 @@ def test_margins_come_before_the_leaves(predict, tmp_path):
 
 def test_an_error_in_python_names_the_argument(tmp_path):
     (tmp_path / "rows.csv").write_text("price,city\n1,Oslo\n,\n2,Oslo\n")
-    with pytest.raises(TreeLRError, match="In Python, --keep is keep="):
+    with pytest.raises(TreeLRError, match="In Python, --score-empty-rows is score_empty_rows=True"):
         score_file(exported.onnx_bytes(exported.with_text), tmp_path / "rows.csv", tmp_path / "scores.csv")
 
 

@@ -3,8 +3,15 @@
 frames        arrays and data frames in memory, to and from `Rows`; imports no table library
 values        the rules for one value: whether it is missing, and which category it is; imports no table library
 column_names  matching a model's column names to a table's
-tables        `open_table`, the one reader of table files; it picks the format and streams typed columns
+source        the files that make up one table: paths, globs, folders and standard input
+tables        `open_table`, the one reader of table files; it streams typed columns
+parts         each file's format, and the columns of several files lined up by name
+stored        what the formats have in common: decompressing, decoding, and blocks of rows
+dialect       the separator, title and header of a CSV or TSV file
 delimited     CSV and TSV: bytes to columns of text
+parquet       Parquet, and partition columns
+json_lines    JSON Lines
+libsvm        LibSVM text
 cells         columns of text to numbers, timestamps and categories, whichever format they came from
 model_rows    a table file as a model's input `Rows`
 scores        the file of expected scores that `--expect` names

@@ -1,15 +1,18 @@
 """A model's input rows, from a table on disk."""
 
-import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from treelr_export.data import libsvm
 from treelr_export.data.column_names import model_columns, numbered
-from treelr_export.data.delimited import RowBlock
 from treelr_export.data.frames import to_rows
+from treelr_export.data.source import TableLike
+from treelr_export.data.stored import RowBlock
 from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
+from treelr_export.errors import TreeLRError
 from treelr_export.model.columns import CategoryIds, Column, Rows
 
 
@@ -20,28 +23,45 @@ def stream_rows(
     named: bool = True,
     beside: Sequence[tuple[str, ReadAs]] = (),
     ids: Sequence[CategoryIds] = (),
+    absent: Callable[[], float] | None = None,
 ) -> Iterator[tuple[Rows, RowBlock]]:
-    """Stream the model's rows in constant memory. Each block comes with the `beside` columns, such as a target."""
+    """Stream the model's rows in constant memory. Each block comes with the `beside` columns, such as a target.
+
+    `absent` gives the value that the model reads for an entry that a sparse file leaves out.
+    """
     extra_names = table.find(name for name, _ in beside)
     extra = [(name, kind) for name, (_, kind) in zip(extra_names, beside, strict=True)]
+    names = [column.name for column in columns]
     with reading(table.path):
-        names = _match([column.name for column in columns], table, named, extra_names)
+        if not table.is_sparse:
+            names = _match(names, table, named, extra_names)
+        elif any(libsvm.index_of(name) is not None for name in names):  # trained from LibSVM, with 0 for absent
+            table.find(name for name in names if libsvm.index_of(name) is None)
+            absent = float
+        else:
+            names = libsvm.model_names(table.names, len(names), table.source.first_index)
     kinds: list[ReadAs] = [frozenset(column.categories or ()) if column.is_text else "numbers" for column in columns]
     text = {name for name, column in zip(names, columns, strict=True) if column.is_text}
-    for block in table.blocks([*zip(names, kinds, strict=True), *extra]):
+    for block in table.blocks([*zip(names, kinds, strict=True), *extra], absent or _refuse_absent):
         batch = pa.RecordBatch.from_arrays(block.columns[: len(names)], names)
-        first_row = int(block.rows[0]) if len(batch) else 1
-        with reading(table.path):
+        first_row = int(block.rows_in_file[0]) if len(batch) else 1
+        with reading(block.file):
             rows = to_rows(batch, names=names, text=text, ids=ids, first_row=first_row)
-        yield rows, RowBlock(block.columns[len(names) :], block.rows, block.done)
+        yield rows, replace(block, columns=block.columns[len(names) :])
+
+
+def _refuse_absent() -> float:
+    raise TreeLRError(
+        "Its rows leave entries out, which this model could read as 0 or as missing. Give CSV or Parquet."
+    )
 
 
 def read_rows(
-    path: str | os.PathLike[str], columns: Sequence[Column], named: bool = True, *, header: bool | None = None
+    path: TableLike, columns: Sequence[Column], named: bool = True, *, header: bool | None = None, absent: float = 0.0
 ) -> Rows:
-    """Every row of a file."""
+    """Every row of a table. `absent` is the value of an entry that a sparse file leaves out."""
     table = open_table(path, header=header, hints=[column.name for column in columns])
-    blocks = [rows for rows, _ in stream_rows(table, columns, named=named)]
+    blocks = [rows for rows, _ in stream_rows(table, columns, named=named, absent=lambda: absent)]
     return Rows(np.concatenate([rows.numbers for rows in blocks]), np.concatenate([rows.text for rows in blocks]))
 
 
@@ -50,7 +70,10 @@ def _match(wanted: Sequence[str], table: TableFile, named: bool, others: Collect
     names = list(table.names)
     others = {*others, *table.fillers}
     rest = [name for name in names if name not in others]
-    unnamed = not named or (table.names == numbered(len(names)) and not set(wanted) <= set(names))
+    in_files = [name for name in names if name not in table.parts[0].partition]
+    unnamed = not named or (tuple(in_files) == numbered(len(in_files)) and not set(wanted) <= set(names))
+    if len(rest) > len(wanted):
+        rest = [name for name in rest if name not in table.parts[0].partition]
     if unnamed and len(rest) == len(wanted):
         return [rest[index] for index in model_columns(wanted, rest, named=False)]
     return [names[index] for index in model_columns(wanted, names, named=named)]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from treelr_export.data.column_names import numbered
+from treelr_export.data.source import TableSource
 from treelr_export.data.tables import TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
@@ -13,7 +14,7 @@ from treelr_export.model.arrays import Array
 _SCORE_PREFIXES = ("probability", "prediction")  # what the predict command writes beside labels and IDs
 
 
-def read_scores(path: str | os.PathLike[str], *, n_rows: int | None = None) -> Array:
+def read_scores(path: str | os.PathLike[str], *, n_rows: int | None = None, encoding: str | None = None) -> Array:
     """Floats, (n_rows, n_columns), from a table or a .npy file.
 
     `n_rows` is the number of rows that were scored. It tells a header of class numbers, such as `0,1`, from data.
@@ -21,7 +22,7 @@ def read_scores(path: str | os.PathLike[str], *, n_rows: int | None = None) -> A
     path = Path(path)
     with reading(path), path.open("rb") as file:
         is_array = file.read(6) == b"\x93NUMPY"
-    scores = _from_array(path) if is_array else _from_table(path, n_rows)
+    scores = _from_array(path) if is_array else _from_table(TableSource.of(path, encoding), n_rows)
     if not scores.size:
         raise TreeLRError(f"{path} holds no scores. Save one line for each row of the data.")
     if (missing := np.isnan(scores).any(axis=1)).any():
@@ -45,7 +46,7 @@ def _from_array(path: Path) -> Array:
     return floats[:, None] if floats.ndim == 1 else floats
 
 
-def _from_table(path: Path, n_rows: int | None) -> Array:
+def _from_table(path: TableSource, n_rows: int | None) -> Array:
     table = open_table(path, header=True)
     if table.dialect is None or any(not _is_number(name) for name in _score_names(table)):
         return _numbers(table)

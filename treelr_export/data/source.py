@@ -9,8 +9,9 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
@@ -26,6 +27,7 @@ class SourceFile:
 
     path: Path
     title: str  # what messages call it
+    encoding: str | None = None
     folder: Path | None = None  # the folder that the user named, if the file was found in one
 
 
@@ -35,10 +37,13 @@ class TableSource:
 
     paths: tuple[str | os.PathLike[str], ...]  # files, globs, folders, or "-" for standard input
     encoding: str | None = None  # of text files; UTF-8 by default
+    first_index: int | None = None  # in LibSVM files, the index of the model's first column
 
     def __post_init__(self) -> None:
         if not self.paths:
             raise TreeLRError("No table was named. Give a file, a folder, or - for standard input.")
+        if self.first_index not in (None, 0, 1):
+            raise TreeLRError(f"--first-index is {self.first_index}, but must be 0 or 1.")
         try:
             codecs.getincrementaldecoder(self.encoding or "utf-8")
             "a".encode(self.encoding or "utf-8")  # fails for codecs that are not for text, such as zip
@@ -48,10 +53,12 @@ class TableSource:
             ) from None
 
     @classmethod
-    def of(cls, rows: "TableLike", encoding: str | None = None) -> "TableSource":
+    def of(cls, rows: "TableLike", encoding: str | None = None, first_index: int | None = None) -> "TableSource":
         if isinstance(rows, TableSource):
-            return rows if encoding in (None, rows.encoding) else cls(rows.paths, encoding)
-        return cls((rows,) if isinstance(rows, str | os.PathLike) else tuple(rows), encoding)
+            if encoding is None and first_index is None:
+                return rows
+            return cls(rows.paths, encoding or rows.encoding, rows.first_index if first_index is None else first_index)
+        return cls((rows,) if isinstance(rows, str | os.PathLike) else tuple(rows), encoding, first_index)
 
     def __str__(self) -> str:
         return self._describe(os.fspath(self.paths[0]))
@@ -73,13 +80,23 @@ class TableSource:
     @cached_property
     def files(self) -> tuple[SourceFile, ...]:
         """Every file, in the order given. Those of one glob or folder are in natural order: 2 comes before 10."""
-        files = tuple(file for path in self.paths for file in self._expand(os.fspath(path)))
+        if [os.fspath(path) for path in self.paths].count(STANDARD_INPUT) > 1:
+            raise TreeLRError("Standard input can be read only once. Give - once.")
+        files = tuple(
+            replace(file, encoding=self.encoding) for path in self.paths for file in self._expand(os.fspath(path))
+        )
         seen = set()
         for file in files:
             if (real := os.path.realpath(file.path)) in seen:
                 raise TreeLRError(f"{file.title} is named twice, so its rows would count twice. Name it once.")
             seen.add(real)
         return files
+
+    def partition_folders(self) -> list[tuple[str, ...]]:
+        """For each file, the folders that lie between it and the one that holds everything that was named."""
+        named = {Path(os.path.abspath(file.folder or file.path.parent)).parts for file in self.files}
+        depth = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*named, strict=False))))
+        return [Path(os.path.abspath(file.path)).parts[depth:-1] for file in self.files]
 
     def _expand(self, name: str) -> Iterator[SourceFile]:
         if name == STANDARD_INPUT or Path(name).is_fifo():
@@ -149,4 +166,4 @@ def _folder_files(folder: Path) -> list[SourceFile]:
         paths += [Path(parent, name) for name in names if is_data(name)]
     if not paths:
         raise TreeLRError(f"The folder {folder} holds no table. Check the path.")
-    return [SourceFile(path, str(path), folder) for path in sorted(paths, key=natural_order)]
+    return [SourceFile(path, str(path), folder=folder) for path in sorted(paths, key=natural_order)]

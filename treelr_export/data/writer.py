@@ -7,7 +7,7 @@ column as a blank line, which readers skip.
 
 import gzip
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -21,15 +21,23 @@ from treelr_export.data.cells import Cells, any_true, matches
 from treelr_export.errors import TreeLRError
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
+# A phone number with spaces, or a row of signs, begins like a formula but does not parse as one.
+_NO_FORMULA = r"^([+-]\d+( \d+)+|[+-]+)$"
 
 _Append: TypeAlias = Callable[[pa.RecordBatch | pa.Table], None]
 
 
 @contextmanager
-def writing_table(path: str | os.PathLike[str], *, inputs: Iterable[str | os.PathLike[str]] = ()) -> Iterator[_Append]:
+def writing_table(
+    path: str | os.PathLike[str],
+    *,
+    inputs: Iterable[str | os.PathLike[str]] = (),
+    on_escape: Callable[[int], object] = int,
+) -> Iterator[_Append]:
     """Yield a function that appends an Arrow batch or table. Call it at least once, always with one schema.
 
     The name's ending picks the format: .csv or .tsv, either with .gz, or .parquet. None of `inputs` is overwritten.
+    `on_escape` is called with the number of cells in each block that gained an apostrophe, so as not to be formulas.
     """
     path = Path(path)
     name = path.name.lower()
@@ -43,9 +51,9 @@ def writing_table(path: str | os.PathLike[str], *, inputs: Iterable[str | os.Pat
                 yield write
         elif name.endswith(".gz"):
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
-                yield _delimited(compressed.write, _SEPARATORS[ending])
+                yield _delimited(compressed.write, _SEPARATORS[ending], on_escape)
         else:
-            yield _delimited(file.write, _SEPARATORS[ending])
+            yield _delimited(file.write, _SEPARATORS[ending], on_escape)
 
 
 @contextmanager
@@ -72,17 +80,24 @@ def _parquet(file: IO[bytes]) -> Iterator[_Append]:
             writer.close()
 
 
-def _delimited(write_bytes: Callable[[pa.Buffer], object], separator: str) -> _Append:
+def _delimited(
+    write_bytes: Callable[[pa.Buffer], object], separator: str, on_escape: Callable[[int], object]
+) -> _Append:
     started = False
+
+    def write_rows(columns: Sequence[pa.Array], names: Sequence[str]) -> None:
+        cells, n_escaped = zip(*(_cells(*pair, separator) for pair in zip(columns, names, strict=True)), strict=True)
+        write_bytes(_lines(list(cells), separator))
+        on_escape(sum(n_escaped))
 
     def write(batch: pa.RecordBatch | pa.Table) -> None:
         nonlocal started
         names = batch.schema.names
         if not started:
             started = True
-            write_bytes(_lines([_cells(pa.array([name]), name, separator) for name in names], separator))
+            write_rows([pa.array([name]) for name in names], names)
         for part in batch.to_batches() if isinstance(batch, pa.Table) else [batch]:
-            write_bytes(_lines([_cells(*pair, separator) for pair in zip(part.columns, names, strict=True)], separator))
+            write_rows(part.columns, names)
 
     return write
 
@@ -93,8 +108,8 @@ def _lines(columns: list[Cells], separator: str) -> pa.Buffer:
     return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
 
 
-def _cells(column: pa.Array, name: str, separator: str) -> Cells:
-    """Text, quoted only where needed."""
+def _cells(column: pa.Array, name: str, separator: str) -> tuple[Cells, int]:
+    """Text, quoted only where needed, and the number of cells that were escaped."""
     try:
         cells = column.cast(pa.string()).fill_null("")
     except pa.ArrowException as error:
@@ -102,26 +117,27 @@ def _cells(column: pa.Array, name: str, separator: str) -> Cells:
             f"Column {name!r} holds {column.type}, which CSV cannot store. Write a .parquet file."
         ) from error
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        return cells
-    cells = _escape_formulas(cells)
+        return cells, 0
+    cells, n_escaped = _escape_formulas(cells)
     needs_quotes = matches(cells, f'[{separator};"\r\n]')
     if any_true(needs_quotes):
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
         cells = pc.if_else(needs_quotes, quoted, cells)
-    return cells
+    return cells, n_escaped
 
 
 def _is_formula(cells: Cells) -> pa.BooleanArray:
-    """Whether a spreadsheet would run a cell as a formula, ignoring leading apostrophes."""
+    """Whether a cell begins like a formula, ignoring leading apostrophes."""
     signed_number = r"^'*\s*[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
     return pc.and_not(matches(cells, r"(?s)^'*(\s*[=+\-@].|[\t\r])"), matches(cells, signed_number))
 
 
-def _escape_formulas(cells: Cells) -> Cells:
+def _escape_formulas(cells: Cells) -> tuple[Cells, int]:
     """Put an apostrophe before what a spreadsheet would run, so that it stays text."""
     if not any_true(matches(cells, r"^['\s=+\-@]")):
-        return cells
-    return pc.if_else(_is_formula(cells), pc.binary_join_element_wise("'", cells, ""), cells)
+        return cells, 0
+    runs = pc.and_not(_is_formula(cells), matches(cells, _NO_FORMULA))
+    return pc.if_else(runs, pc.binary_join_element_wise("'", cells, ""), cells), runs.true_count
 
 
 def unescape_formulas(cells: Cells) -> Cells:
