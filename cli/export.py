@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from treelr_export.data.atomic import refuse_overwriting_inputs
 from treelr_export.errors import ParityError, TreeLRError
 
-from .options import Data, Expect, Header, Layout, Missing, Models, Trust
+from .options import Data, Expect, Header, Ignore, Layout, Missing, Models, Rounds, Threshold, Trust
 from .render import Flag, Json, progress, show
 
 ENDINGS = frozenset(
@@ -27,6 +27,9 @@ def export(
     dtype: Literal["float32", "float64"] | None = None,
     layout: Layout = None,
     missing: Missing = None,
+    rounds: Rounds = None,
+    threshold: Threshold = None,
+    ignore: Ignore = (),
     leaves: Flag = False,
     margin: Flag = False,
     plain: Flag = False,
@@ -42,7 +45,7 @@ def export(
     output
         The file to write. The default is the first MODEL with the ending .onnx.
     dtype
-        The type of the input X. The default is the one that the model compares in.
+        The type that your code gives the model, and so that of the input X. By default it is read from the model.
     leaves
         Add an output with each tree's leaf id.
     margin
@@ -65,7 +68,18 @@ def export(
         from treelr_export.readers.options import read_options
 
         graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
-        options = read_options(data, expect=expect, layout=layout, missing=missing, trust=trust, header=header)
+        options = read_options(
+            data,
+            expect=expect,
+            layout=layout,
+            missing=missing,
+            trust=trust,
+            header=header,
+            dtype=dtype,
+            rounds=rounds,
+            threshold=threshold,
+            ignore=ignore,
+        )
         try:
             result = export_model(models, options, graph, update)
         except ParityError as error:

@@ -1,15 +1,18 @@
 """The `treelr-export` command: one function a command, and one index where errors become exit codes."""
 
 import os
+import shlex
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
 from treelr_export.errors import ParityError, TreeLRError
+from treelr_export.readers.facts import OpenQuestions, flags
 
 from .render import note
 
@@ -47,6 +50,9 @@ def run(arguments: Sequence[str]) -> int:
         named = f" {arguments[0]}" if arguments[0] in COMMANDS else ""
         note(f"Error: {error}\nSee `treelr-export{named} --help`.")
         return BAD_INPUT
+    except OpenQuestions as error:
+        note(f"Error: {error.text(partial(_command_with, arguments))}")
+        return BAD_INPUT
     except TreeLRError as error:
         note(f"Error: {error.message}")
         return PARITY_FAILED if isinstance(error, ParityError) else BAD_INPUT
@@ -58,6 +64,13 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         return PIPE_CLOSED
     return DONE
+
+
+def _command_with(arguments: Sequence[str], options: Mapping[str, object]) -> str:
+    """The same command line with these options. Rows that it already names stay."""
+    has_rows = any(argument.partition("=")[0] == "--data" for argument in arguments)
+    added = {option: value for option, value in options.items() if option != "data" or not has_rows}
+    return f"treelr-export {shlex.join(arguments)} {flags(added)}"
 
 
 def main() -> None:

@@ -25,4 +25,10 @@ Missing = Annotated[
         help="The value that XGBoost was trained to treat as missing: 0 after sparse data, nan for none.",
     ),
 ]
+Rounds = Annotated[str | None, Parameter(help="How many boosting rounds score: best, all, or a number.")]
+Threshold = Annotated[float | None, Parameter(help="The probability from which the label is the positive class.")]
+Ignore = Annotated[
+    tuple[str, ...],
+    Parameter(show_default=False, help="Values saved beside the model that scoring does not use, as in `auc,params`."),
+]
 Trust = Annotated[Flag, Parameter(help="Let the model file run its own code. Only for files that you made.")]

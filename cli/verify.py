@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .options import Data, Expect, Header, Layout, Missing, Models, Trust
+from .options import Data, Expect, Header, Ignore, Layout, Missing, Models, Rounds, Threshold, Trust
 from .render import Json, progress, show
 
 
@@ -15,6 +15,9 @@ def verify(
     expect: Expect = None,
     layout: Layout = None,
     missing: Missing = None,
+    rounds: Rounds = None,
+    threshold: Threshold = None,
+    ignore: Ignore = (),
     trust: Trust = False,
     header: Header = None,
     json: Json = False,
@@ -36,6 +39,9 @@ def verify(
             expect=expect,
             layout=layout,
             missing=missing,
+            rounds=rounds,
+            threshold=threshold,
+            ignore=ignore,
             trust=trust,
             header=header,
             progress=update,

@@ -31,6 +31,8 @@ class TreeLRError(Exception):
 
     python_hint = ""  # which arguments stand for the command-line flags that the message names
 
+    ends_with_call = False  # if so, that call spells the arguments
+
     @property
     def message(self) -> str:
         """The text that the command prints."""
@@ -76,7 +78,8 @@ def names_arguments(**aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]
             try:
                 return function(*args, **kwargs)
             except TreeLRError as error:
-                error.python_hint = _python_hint(error.message, inspect.signature(function), aliases)
+                if not error.ends_with_call:
+                    error.python_hint = _python_hint(error.message, inspect.signature(function), aliases)
                 raise
 
         return call

@@ -8,7 +8,7 @@ import pytest
 
 from tests.export.forests import Misread, full_tree_classifier
 from treelr_export import ParityError, Predictor, TreeLRError, to_onnx, verify
-from treelr_export.export import pipeline as export
+from treelr_export.export import api
 from treelr_export.export.pipeline import GraphOptions, export_model, wanted_outputs
 from treelr_export.model import evaluate
 from treelr_export.model.columns import Column
@@ -94,13 +94,13 @@ def test_the_relative_bound_is_relaxed_where_the_library_subtracts_in_float32():
     ],
 )
 def test_a_fault_in_one_output_of_one_engine_is_caught(monkeypatch, output, spoil, message):
-    def with_a_faulty_engine(proto, every_engine=export.every_engine):
+    def with_a_faulty_engine(proto, every_engine=api.every_engine):
         engines = every_engine(proto)
         first = next(iter(engines.values()))
         return engines | {"faulty": lambda rows: first(rows) | {output: spoil(first(rows)[output])}}
 
     proto = to_onnx(Misread(SCORER), leaves=True, margin=True)
-    monkeypatch.setattr(export, "every_engine", with_a_faulty_engine)
+    monkeypatch.setattr(api, "every_engine", with_a_faulty_engine)
     with pytest.raises(ParityError, match=f"faulty gives {message}"):
         verify(Misread(SCORER), proto)
 
@@ -200,7 +200,7 @@ def test_verify_refuses_a_file_of_another_model_even_where_the_scores_agree():
 
 def test_verify_refuses_other_columns_and_classes():
     proto, (first, second, *rest) = to_onnx(Misread(SCORER)), SCORER.columns
-    with pytest.raises(ParityError, match=r"other columns.* differ in place 1: 'c0', 'c1'"):
+    with pytest.raises(ParityError, match=r"other columns.* differ in position 1: 'c0', 'c1'"):
         verify(Misread(replace(SCORER, columns=(second, first, *rest))), proto)
     with pytest.raises(ParityError, match="other classes than the model: 0, 1 against no, yes"):
         verify(Misread(replace(SCORER, classes=("no", "yes"))), proto)

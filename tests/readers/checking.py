@@ -68,7 +68,7 @@ def leaves(trees, X):
 
 def check(model, X, scores, *, sample=False, **options):
     """Export with parity on edge rows, then compare the file with `scores`, which the test computed for `X` itself."""
-    graph = GraphOptions(options.pop("dtype", None), wanted_outputs(leaves=options.pop("leaves", False)), golden=False)
+    graph = GraphOptions(options.get("dtype"), wanted_outputs(leaves=options.pop("leaves", False)), golden=False)
     export = export_model(model, read_options(X if sample or "expect" in options else None, **options), graph)
     predictor = Predictor(export.proto)
     got = predictor.predict(X) if predictor.signature.classes is None else predictor.predict_proba(X)

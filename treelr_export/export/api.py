@@ -1,6 +1,6 @@
 """`to_onnx` and `verify`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from onnx import ModelProto
 
@@ -27,6 +27,9 @@ def to_onnx(
     dtype: Dtype | None = None,
     layout: str | None = None,
     missing: float | None = None,
+    rounds: str | int | None = None,
+    threshold: float | None = None,
+    ignore: str | Iterable[str] = (),
     leaves: bool = False,
     margin: bool = False,
     plain: bool = False,
@@ -45,11 +48,18 @@ def to_onnx(
     expect : array or path, optional
         The scores that your code gives for `X`. They prove what the model does not record.
     dtype : "float32" or "float64", optional
-        The type of the graph's input `X`. The default is the one that the model compares in.
+        The type that your code gives the model, and so that of the graph's input `X`. By default it is read from the
+        model, or from the rows.
     layout : str, optional
         The order of the head's columns where the model does not record it, such as "tree*31+leaf".
     missing : float, optional
         The value that an XGBoost model was trained to treat as missing; 0 if it was fitted on sparse rows.
+    rounds : "best", "all" or int, optional
+        How many boosting rounds score. By default, those that the model's `predict` uses.
+    threshold : float, optional
+        The probability from which the output `label` is the positive class. By default it is as the model's `predict`.
+    ignore : str or list of str, optional
+        The names of values that were saved beside the model, such as a dict's keys, and that scoring does not use.
     leaves : bool, default False
         Add the output `leaves`, with each tree's leaf id.
     margin : bool, default False
@@ -73,7 +83,7 @@ def to_onnx(
     ParityError
         If the graph and the model disagree.
     TreeLRError
-        If the model cannot be exported exactly.
+        If the model cannot be exported exactly, or does not record something that the message then asks for.
 
     Examples
     --------
@@ -91,7 +101,18 @@ def to_onnx(
     ['probabilities', 'label']
     """
     graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
-    options = read_options(X, expect=expect, layout=layout, missing=missing, trust=trust, header=header)
+    options = read_options(
+        X,
+        expect=expect,
+        layout=layout,
+        missing=missing,
+        trust=trust,
+        header=header,
+        dtype=dtype,
+        rounds=rounds,
+        threshold=threshold,
+        ignore=ignore,
+    )
     return export_model(model, options, graph).proto
 
 
@@ -104,6 +125,9 @@ def verify(
     expect: object = None,
     layout: str | None = None,
     missing: float | None = None,
+    rounds: str | int | None = None,
+    threshold: float | None = None,
+    ignore: str | Iterable[str] = (),
     trust: bool | None = None,
     header: bool | None = None,
     progress: Callable[[str], None] | None = None,
@@ -124,6 +148,8 @@ def verify(
         The order of the head's columns, as it was passed to `to_onnx`.
     missing : float, optional
         XGBoost's missing value, as it was passed to `to_onnx`.
+    rounds, threshold, ignore : optional
+        As they were passed to `to_onnx`.
     trust : bool, optional
         Whether the model's code may run. By default that of objects in memory may, and that of files may not.
     header : bool, optional
@@ -151,13 +177,26 @@ def verify(
     """
     proto = load_model(onnx)
     signature = Signature.of(proto)
-    options = read_options(X, expect=expect, layout=layout, missing=missing, trust=trust, header=header)
+    options = read_options(
+        X,
+        expect=expect,
+        layout=layout,
+        missing=missing,
+        trust=trust,
+        header=header,
+        dtype=signature.dtype,
+        rounds=rounds,
+        threshold=threshold,
+        ignore=ignore,
+    )
     source = read_model(model, options)
     rows = options.rows_for(source)
+    if not source.named and signature.named and len(signature.names) == len(source.scorer.columns):
+        source = source.with_names(signature.names)  # those of the rows that it was exported with
     _check_interface(signature, source.scorer)
     edges = edge_rows_of(source.scorer, signature.dtype)
     same_model = signature.source.get("hash") == model_hash(source.scorer)
-    other = "The file was exported from another model, or with another --layout or --missing"
+    other = "The file was exported from another model, or with other options"
     try:
         parity = check_parity(source, every_engine(proto), edges, user_rows=rows, progress=progress or no_progress)
     except ParityError as error:

@@ -6,14 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import onnx
 
-from treelr_export._format import size, titled
+from treelr_export._format import listing, size, titled
 from treelr_export.data.atomic import write_bytes
 from treelr_export.errors import TreeLRError
 from treelr_export.export.golden import make_golden
+from treelr_export.export.parity.as_given import check_as_given
 from treelr_export.export.parity.bounds import ABSOLUTE
 from treelr_export.export.parity.checker import RoundingError, check_parity
 from treelr_export.export.parity.edge_rows import EdgeRows
@@ -29,6 +30,7 @@ from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.predictor.benchmark import Benchmark, glance
 from treelr_export.predictor.engines import every_engine
 from treelr_export.readers.ensembles.thresholds import lost_categories
+from treelr_export.readers.facts import Fact
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.read import read_model
 from treelr_export.readers.source import Source
@@ -45,10 +47,6 @@ class GraphOptions:
     plain: bool = False
     golden: bool = True
 
-    def __post_init__(self) -> None:
-        if self.dtype not in (None, *get_args(Dtype)):
-            raise TreeLRError(f"dtype is {self.dtype!r}, but it must be 'float32' or 'float64'.")
-
 
 def wanted_outputs(**switches: bool) -> tuple[str, ...]:
     return tuple(name for name, is_on in switches.items() if is_on)
@@ -61,6 +59,7 @@ class Export:
     parity: Parity
     n_nodes: int  # after pruning
     widened: bool  # float32 sums were not precise enough
+    notes: tuple[str, ...] = ()
     latency: Benchmark | None = None
     path: Path | None = None
 
@@ -83,7 +82,9 @@ class Export:
         if self.widened:
             lines.append("summed in higher precision, which is slower, because float32 came too near the parity bound")
         fields = [("Found", lines), *Signature.of(self.proto).fields(), ("Missing", [self.source.missing])]
-        fields += self.parity.fields()
+        fields.append(("Settled", [str(fact) for fact in self.source.findings]))
+        fields.append(("Not used", [listing(self.source.unused, 50)] if self.source.unused else []))
+        fields += [*self.parity.fields(), ("Your rows", list(self.notes))]
         if self.latency:
             fields.append(("Latency", self.latency.brief()))
         n_bytes = size(self.proto.ByteSize())
@@ -95,6 +96,9 @@ class Export:
             "size_bytes": self.proto.ByteSize(),
             "found": list(self.source.description),
             "missing": self.source.missing,
+            "facts": _facts(self.source),
+            "unused": list(self.source.unused),
+            "notes": list(self.notes),
             "n_nodes": self.source.scorer.forest.n_nodes,
             "n_nodes_pruned": self.source.scorer.forest.n_nodes - self.n_nodes,
             "widened": self.widened,
@@ -115,9 +119,17 @@ def export_model(
     progress("Reading the model")
     source = read_model(model, options)
     rows = options.rows_for(source)
-    graph = replace(graph, dtype=_input_dtype(source.scorer, graph.dtype))
+    source = options.with_sample_names(source)
+    graph = replace(graph, dtype=_input_dtype(source.scorer, graph.dtype or options.dtype or source.input_dtype))
     scorer = source.scorer if "leaves" in graph.outputs else prune(source.scorer)
+    export = _precise_enough(source, scorer, rows, graph, progress)
+    return replace(export, notes=(*source.notes, *check_as_given(source, export.proto, options, rows)))
 
+
+def _precise_enough(
+    source: Source, scorer: Scorer, rows: Rows | None, graph: GraphOptions, progress: Callable[[str], None]
+) -> Export:
+    """The graph that sums in float32, unless the one that sums more precisely is needed."""
     narrow = None
     with suppress(RoundingError):
         narrow = _build_and_check(source, scorer, rows, graph, progress, wide=False)
@@ -184,7 +196,7 @@ def edge_rows_of(scorer: Scorer, dtype: Dtype) -> EdgeRows:
 
 
 def _source_metadata(source: Source) -> dict[str, Any]:
-    """Nothing in it depends on when, where or with which rows the model was exported."""
+    """Nothing in it depends on when or where the model was exported, and none of the user's rows is in it."""
     return {
         "version": SOURCE_VERSION,
         "hash": model_hash(source.scorer),
@@ -192,8 +204,15 @@ def _source_metadata(source: Source) -> dict[str, Any]:
         "libraries": dict(sorted({**source.libraries, "treelr-export": version("treelr-export")}.items())),
         "missing": source.missing,
         "absent": source.absent,
+        "stored_zero": "unclear" if source.stored_zero_is_unclear else "as dense",
         "judged_by": source.checked_against,
+        "facts": _facts(source),
+        "unused": list(source.unused),
     }
+
+
+def _facts(source: Source) -> list[dict[str, str]]:
+    return [fact._asdict() for fact in source.findings if isinstance(fact, Fact)]
 
 
 def no_progress(_: str) -> None:

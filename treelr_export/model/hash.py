@@ -52,6 +52,7 @@ def _scorer(scorer: Scorer) -> list[object]:
         scorer.classes,
         scorer.dtype,
         tuple(map(_term, scorer.terms)),
+        [] if scorer.decision is None else ["Decision", *scorer.decision],
     ]
 
 

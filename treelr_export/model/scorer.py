@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,6 +52,13 @@ LabelTerm = CategoryTerm  # its name in pickles of format version 1
 Term: TypeAlias = NumberTerm | CategoryTerm
 
 
+class Decision(NamedTuple):
+    """The label is the second of two classes where its probability exceeds `threshold`, or if `inclusive` equals it."""
+
+    threshold: float
+    inclusive: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Scorer:
     """Everything that turns a row into its scores. `evaluate.scores` defines how."""
@@ -63,6 +70,7 @@ class Scorer:
     classes: tuple[ClassLabel, ...] | None  # None for regression; otherwise the link gives a probability for each
     dtype: Dtype  # the input type that the source model compares in
     terms: tuple[Term, ...] = ()
+    decision: Decision | None = None  # None where the label is the most probable class
 
     def __post_init__(self) -> None:
         assert self.forest.first_output.max() + self.forest.width <= self.n_margins

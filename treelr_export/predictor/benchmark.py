@@ -198,7 +198,7 @@ def benchmark(
             notes.append(f"The plugin was not timed. {error.message}")
     candidates.append(_predictor(proto, threads))
     if model is not None:
-        options = ReadOptions(layout=layout, missing=missing, trust=trust)
+        options = ReadOptions(layout=layout, missing=missing, trust=trust, assume=True)
         candidates.append(_python(model, options, signature, pool[:8]))
     with threadpool_limits(threads):
         timings = tuple(_timings(candidates, pool, batches, seconds, progress))

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treelr_export._format import size, titled
+from treelr_export._format import listing, size, titled
 from treelr_export.graph.metadata import ModelLike, Signature, golden_entries, load_model
 from treelr_export.predictor import Predictor
+from treelr_export.readers.facts import Fact
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Inspection:
                 ("Model", source.get("found", [])),
                 *self.signature.fields(limit=100),
                 ("Missing", [source.get("missing", "NaN")]),
+                ("Settled", [str(Fact(**fact)) for fact in source.get("facts", [])]),
+                ("Not used", [listing(source["unused"], 100)] if source.get("unused") else []),
                 ("Parity", [f"checked at export against {reference}"]),
                 ("Made with", [libraries]),
                 ("Hash", [source.get("hash", "")]),

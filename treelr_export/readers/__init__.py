@@ -1,6 +1,7 @@
 """Saved models to a `Source`: a `Scorer`, and the reference model that parity checks it against.
 
 read.py      `read_model`, the way in
+facts.py     what a saved model may not record, and how each such fact is settled
 options.py   what the user passes beside the model: sample rows, expected scores and statements
 source.py    the result, `Source`, and its special case for one library's trees, `Ensemble`
 files/       model files to Python objects, without running code that is not trusted

@@ -1,21 +1,24 @@
 """What the user passes beside a model, to settle what the model does not record."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
 import numpy as np
 
+from treelr_export.data.column_names import numbered
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.data.model_rows import read_rows
 from treelr_export.data.scores import read_scores
 from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
-from treelr_export.model.arrays import Array
+from treelr_export.model.arrays import Array, Dtype
 from treelr_export.model.columns import Column, Rows
-from treelr_export.readers.ensembles import read_ensemble
+from treelr_export.readers.ensembles import Rounds, read_ensemble
+from treelr_export.readers.facts import Finding
 from treelr_export.readers.source import Ensemble, Source
 
 
@@ -26,7 +29,19 @@ class Sample:
     rows: Callable[[Sequence[Column], bool], Rows]  # every row, with these columns; by name if the flag is set
     sparse: bool = False
     names: tuple[str, ...] | None = None  # the table's header
-    float32: bool = False  # every column is float32, so scikit-learn's steps compute in float32
+    dtype: Dtype | None = None  # the type that scikit-learn's steps compute in, where every numeric column agrees
+    in_memory: bool = False  # so the container and dtype are those that the user's code passes
+    stored_zeros: bool = False  # in a sparse matrix, where XGBoost tells them from absent entries
+    integer_array: bool = False
+    given: Any = None  # the rows in the user's container, if they are in memory
+
+    def rows_for(self, source: Source) -> Rows:
+        rows = self.rows(source.scorer.columns, source.named)
+        if not self.stored_zeros or source.absent != "missing" or self.given is None:
+            return rows
+        stored, numbers = self.given.tocoo(), np.full_like(rows.numbers, np.nan)
+        numbers[stored.row, stored.col] = rows.numbers[stored.row, stored.col]
+        return Rows(numbers, rows.text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +53,15 @@ class ReadOptions:
     layout: str | None = None
     missing: float | None = None
     trust: bool | None = None  # None: objects in memory are trusted, since their code already runs; files are not
+    dtype: Dtype | None = None
+    rounds: Rounds | None = None
+    threshold: float | None = None
+    ignore: tuple[str, ...] = ()
+    # The rest is not from the user.
+    findings: tuple[Finding, ...] = ()  # from loading the files
+    assume: bool = False  # ask nothing, and take the first answer: for a model that was read before, or is only timed
     float32: bool = False  # the steps compute in float32
-    _ensembles: dict[tuple[int, bool, str], tuple[object, Ensemble]] = field(default_factory=dict)
+    _ensembles: dict[tuple[int, bool | None, str], tuple[object, Ensemble]] = field(default_factory=dict)
 
     @property
     def sparse(self) -> bool:
@@ -50,17 +72,28 @@ class ReadOptions:
 
     def rows_for(self, source: Source) -> Rows | None:
         """The sample's rows, with a model's columns."""
-        return self.sample.rows(source.scorer.columns, source.named) if self.sample else None
+        return self.sample.rows_for(source) if self.sample else None
+
+    def with_sample_names(self, source: Source) -> Source:
+        """A model that recorded no column names takes the sample's, so that tables are matched by name."""
+        names = self.sample.names if self.sample else None
+        current = tuple(column.name for column in source.scorer.columns)
+        if source.named or names is None or len(set(names)) != len(names) or len(names) != len(current):
+            return source
+        return source if set(names) in (set(current), set(numbered(len(names)))) else source.with_names(names)
 
     def ensemble(self, trees: object, sparse: bool | None = None) -> Ensemble:
         """The trees as these options read them. It is cached, so that trying several layouts parses them once.
 
         `sparse` says whether the trees' input is sparse, where a step before them decides that.
         """
-        sparse = self.sparse if sparse is None else sparse
-        key = id(trees), sparse, repr(self.missing)
+        if sparse is None and self.sample is not None and self.sample.stored_zeros:
+            sparse = False  # zeros are values, and the absent entries are read as NaN
+        elif sparse is None and (self.sparse or (self.sample is not None and self.sample.in_memory)):
+            sparse = self.sparse
+        key = id(trees), sparse, repr((self.missing, self.rounds))
         if key not in self._ensembles:
-            self._ensembles[key] = trees, read_ensemble(trees, missing=self.missing, sparse=sparse)
+            self._ensembles[key] = trees, read_ensemble(trees, missing=self.missing, sparse=sparse, rounds=self.rounds)
         return self._ensembles[key][1]
 
 
@@ -72,10 +105,40 @@ def read_options(
     missing: float | None = None,
     trust: bool | None = None,
     header: bool | None = None,
+    dtype: Dtype | None = None,
+    rounds: str | int | None = None,
+    threshold: float | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> ReadOptions:
     """`X` and `expect` may each be in memory or a path."""
     expected = None if expect is None else _expected_scores(expect, X, header)
-    return ReadOptions(None if X is None else sample_of(X, header), expected, layout, missing, trust)
+    if dtype not in (None, *get_args(Dtype)):
+        raise TreeLRError(f"dtype is {dtype!r}, but it must be 'float32' or 'float64'.")
+    if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
+        raise TreeLRError(f"--threshold is {threshold!r}, but it must be a probability between 0 and 1, such as 0.2.")
+    lists = [ignore] if isinstance(ignore, str) else ignore
+    return ReadOptions(
+        sample=None if X is None else sample_of(X, header),
+        expect=expected,
+        layout=layout,
+        missing=missing,
+        trust=trust,
+        dtype=dtype,
+        rounds=_rounds(rounds),
+        threshold=None if threshold is None else float(threshold),
+        ignore=tuple(name.strip() for names in lists for name in str(names).split(",") if name.strip()),
+    )
+
+
+def _rounds(rounds: str | int | None) -> Rounds | None:
+    if rounds is None:
+        return None
+    text = str(rounds).strip().lower()
+    if text in ("best", "all"):
+        return "best" if text == "best" else "all"
+    if not text.isdecimal() or int(text) < 1:
+        raise TreeLRError(f"--rounds is {rounds!r}, but it must be best, all, or a number of rounds from 1 up.")
+    return int(text)
 
 
 def sample_of(X: Any, header: bool | None = None) -> Sample:
@@ -95,9 +158,22 @@ def sample_of(X: Any, header: bool | None = None) -> Sample:
 
     if is_path(X):
         table = open_table(X, header=header)
-        return Sample(rows, names=tuple(table.names) if table.has_header else None)
+        header_names = tuple(name for name in table.names if name not in table.fillers) if table.has_header else None
+        types = next(table.batches()).schema.types if table.dialect is None else []  # text has no float type
+        return Sample(rows, names=header_names, dtype=_float_type(types))
     names = getattr(X, "column_names", None) if hasattr(X, "num_rows") else getattr(X, "columns", None)
-    return Sample(rows, is_sparse(X), None if names is None else tuple(map(str, names)), _is_float32(X))
+    is_array = isinstance(X, np.ndarray) or is_sparse(X)
+    dtypes = [X.dtype] if is_array else X.schema.types if hasattr(X, "num_rows") else list(getattr(X, "dtypes", ()))
+    return Sample(
+        rows,
+        sparse=is_sparse(X),
+        names=None if names is None else tuple(map(str, names)),
+        dtype=_float_type(dtypes),
+        in_memory=True,
+        stored_zeros=is_sparse(X) and bool((X.tocoo().data == 0).any()),
+        integer_array=is_array and X.dtype.kind in "iu",
+        given=X,
+    )
 
 
 def is_path(value: object) -> bool:
@@ -123,7 +199,10 @@ def _count_rows(X: Any, header: bool | None) -> int:
     return sum(len(batch) for batch in table.batches(table.names[:1], text=table.names[:1]))
 
 
-def _is_float32(X: Any) -> bool:
-    """Of an array, a sparse matrix, or a pandas or polars frame."""
-    dtypes = [X.dtype] if hasattr(X, "dtype") else list(getattr(X, "dtypes", ()))
-    return bool(dtypes) and all(str(dtype).lower() == "float32" for dtype in dtypes)
+def _float_type(dtypes: Iterable[object]) -> Dtype | None:
+    """From NumPy, pandas, polars or Arrow types. None where they are mixed, as a step may read only some columns."""
+    names = {{"float": "float32", "double": "float64"}.get(name, name) for name in map(str.lower, map(str, dtypes))}
+    numeric = {name for name in names if name.startswith(("float", "int", "uint"))}
+    if "float32" in numeric:
+        return "float32" if numeric <= {"float32", "int8", "int16", "uint8", "uint16"} else None
+    return "float64" if numeric and "float16" not in numeric else None

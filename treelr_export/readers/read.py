@@ -1,13 +1,15 @@
-"""From whatever the user saved to a `Source`. A layout is read, stated or proved against scores, never guessed."""
+"""From whatever the user saved to a `Source`. What the model does not record is stated or proved, never guessed."""
 
 from dataclasses import replace
 from typing import Any
 
+from treelr_export.errors import TreeLRError
+from treelr_export.model.scorer import Decision
 from treelr_export.readers.ensembles import reading
+from treelr_export.readers.facts import Fact
 from treelr_export.readers.files.models import load_models
-from treelr_export.readers.layout.candidates import candidates
 from treelr_export.readers.layout.parts import find_parts
-from treelr_export.readers.layout.select import select_by_owner, select_by_scores, select_unaided
+from treelr_export.readers.layout.select import select
 from treelr_export.readers.options import ReadOptions, is_path
 from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.source import Source
@@ -16,17 +18,12 @@ from treelr_export.readers.source import Source
 def read_model(model: Any, options: ReadOptions | None = None) -> Source:
     """Read an estimator, a Pipeline, or a tuple, list, dict or object that holds fitted parts; or their files.
 
-    Expected scores are always checked. With trust, an object of the user's class is the reference model. Either
-    proves what the model does not record, and the options `layout` and `missing` state it.
+    Raises `OpenQuestions` unless every fact of `readers.facts` is settled.
     """
     model, options = load(model, options or ReadOptions())
     with reading(f"its {name_of(model)}"):
-        parts = find_parts(model, options)
-        if options.expect is not None:
-            return select_by_scores(parts, options)
-        if parts.owner is not None:
-            return select_by_owner(candidates(parts, options), parts.owner, options.sample)
-        return select_unaided(candidates(parts, options))
+        source = select(find_parts(model, options), options)
+    return source if options.threshold is None else _with_threshold(source, options.threshold)
 
 
 def load(model: Any, options: ReadOptions) -> tuple[Any, ReadOptions]:
@@ -35,3 +32,17 @@ def load(model: Any, options: ReadOptions) -> tuple[Any, ReadOptions]:
     if isinstance(paths, list | tuple) and paths and all(map(is_path, paths)):
         return load_models(paths, trust=bool(options.trust)), replace(options, trust=bool(options.trust))
     return model, replace(options, trust=options.trust is not False)
+
+
+def _with_threshold(source: Source, threshold: float) -> Source:
+    classes = source.scorer.classes
+    if classes is None or len(classes) != 2:
+        kind = "is a regressor" if classes is None else f"has {len(classes)} classes"
+        raise TreeLRError(f"--threshold needs a classifier of two classes, but the model {kind}. Leave it out.")
+    findings = [finding for finding in source.findings if finding.topic != "threshold"]
+    return replace(
+        source.as_plain(),
+        scorer=replace(source.scorer, decision=Decision(threshold)),
+        findings=(*findings, Fact("threshold", f"{threshold:g}", "stated")),
+        predict_labels=None,
+    )

@@ -1,18 +1,20 @@
 """The converted model, with a reference predictor for the parity check."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from treelr_export.data.column_names import find_columns
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Dtype, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.model.evaluate import apply_link
 from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import Scorer
+from treelr_export.readers.facts import Finding
 
 TOLERANCE = 1e-5  # how far a score may lie from the reference: absolute for a probability, and of the scale otherwise
 _MAX_RETRIES = 200
@@ -38,6 +40,26 @@ class Source:
     missing: str = "NaN"  # what counts as missing, in words
     named: bool = True  # False where the model recorded no column names, and they are x0, x1, ...
     absent: Literal["zero", "missing", "unclear"] = "zero"  # the meaning of an entry that a sparse matrix leaves out
+    stored_zero_is_unclear: bool = False  # zero is missing in the graph, but a zero stored in a sparse row may not be
+    input_dtype: Dtype | None = None  # the type that the library rounds the user's rows to, if not the scorer's
+    findings: tuple[Finding, ...] = ()  # `read_model` leaves only facts
+    unused: tuple[str, ...] = ()  # the names of what was saved with the model and is not in the graph
+    notes: tuple[str, ...] = ()  # on the user's rows, so for the summary and not for the file
+    runs_user_code: bool = False  # the reference does
+    # The labels that the model's `predict` gives for rows that it can score; None where it has no such method.
+    predict_labels: Callable[[Rows], Array] | None = None
+    # The reference's scores for rows in the user's container and dtype, which come with the same rows converted.
+    predict_as_given: Callable[[Any, Rows], Array] | None = None
+
+    def as_plain(self) -> "Source":
+        """Without what a subclass adds, so that `replace` can change any field."""
+        return Source(**{attribute.name: getattr(self, attribute.name) for attribute in fields(Source)})
+
+    def with_names(self, names: Sequence[str] | None) -> "Source":
+        """With other column names, or with none. The reference reads rows by position, so it stays."""
+        new_names = [f"x{index}" for index in range(len(self.scorer.columns))] if names is None else names
+        columns = tuple(replace(c, name=name) for c, name in zip(self.scorer.columns, new_names, strict=True))
+        return replace(self.as_plain(), scorer=replace(self.scorer, columns=columns), named=names is not None)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,10 +79,15 @@ class Ensemble(Source):
     needs_head: str | None = None  # why its scores cannot be exported, as with linear leaves; its routing can
     output_dtype: Dtype = "float64"  # of its probabilities
     sparse_forest: Forest | None = None  # where it routes tiny values otherwise once a step has stored them as sparse
-    missing_is_unrecorded: bool = False  # it looks fitted with a missing value other than NaN, and does not say which
+    rounds_integer_arrays: bool = False  # to float32, though it compares in float64
+    splits_on_values: bool = False  # its thresholds are training values, rather than midpoints between two
+    estimator: Any = None  # what to run: the user's object, or a copy with the stated missing value and rounds
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reference", self._reference)
+        object.__setattr__(self, "predict_as_given", self._predict_as_given)
+        if self.scorer.classes is not None and hasattr(self.estimator, "predict_proba"):
+            object.__setattr__(self, "predict_labels", lambda rows: self.estimator.predict(self.native(rows)))
 
     def require_scores(self) -> None:
         """Refuse trees that can only be exported with a head."""
@@ -69,6 +96,11 @@ class Ensemble(Source):
                 f"The {self.description[0].partition(':')[0]} cannot be exported alone: {self.needs_head}. "
                 "Its leaves can: save it with a linear head fitted on them."
             )
+
+    def _predict_as_given(self, X: Any, _: Rows) -> Array:
+        if self.named and hasattr(X, "columns"):
+            X = select_columns(X, [column.name for column in self.scorer.columns])
+        return with_every_class(self.predict(X), self.scorer)
 
     def _reference(self, rows: Rows) -> ReferenceOutput:
         def run(method: Callable[[Any], Array], wanted: Bools) -> tuple[Array, Bools]:
@@ -79,6 +111,13 @@ class Ensemble(Source):
         if not routed.any():
             leaves = np.zeros((len(rows), self.scorer.forest.n_trees), np.int64)
         return ReferenceOutput(with_every_class(scores, self.scorer), leaves, scored, routed)
+
+
+def select_columns(frame: Any, names: Sequence[str]) -> Any:
+    """Some columns of a pandas, polars or Arrow table, in the same container."""
+    available = list(getattr(frame, "column_names", None) or frame.columns)
+    chosen = [available[index] for index in find_columns(names, list(map(str, available)))]
+    return frame[chosen] if hasattr(frame, "iloc") else frame.select(chosen)
 
 
 def run_on_rows(function: Callable[[Ints], Any], numbers: Array, wanted: Bools) -> tuple[Array, Bools]:

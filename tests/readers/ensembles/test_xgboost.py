@@ -10,6 +10,7 @@ from tests.readers.ensembles.checking import as_rows, assert_exact, assert_same_
 from tests.strategies import estimator, fitted, frame, numbers, target
 from treelr_export.errors import TreeLRError
 from treelr_export.readers.ensembles import read_ensemble
+from treelr_export.readers.facts import Question
 
 X = numbers(nan=0.1, zeros=0.2)
 METHODS = ("hist", "approx", "exact")
@@ -218,4 +219,6 @@ def test_a_pickled_wrapper_records_what_its_json_loses(tmp_path):
 
 
 def shows_signs(model):
-    return read_ensemble(model).missing_is_unrecorded
+    return any(
+        isinstance(finding, Question) and finding.topic == "missing" for finding in read_ensemble(model).findings
+    )

@@ -44,7 +44,7 @@ def test_hand_made_offsets_are_stated_or_proved(shift, layout):
     X, y = numbers()
     trees = lgbm().fit(X, y)
     head, scores = fitted_head(by_hand(leaves(trees, X), np.arange(4) * 6 + shift, 24), y)
-    with pytest.raises(TreeLRError, match=r"could be 'tree\*6\+leaf' or 'tree\*6\+leaf-1'.*--expect.*--layout"):
+    with pytest.raises(TreeLRError, match=r"(?s)--layout 'tree\*6\+leaf' .*--layout 'tree\*6\+leaf-1'.*expect="):
         read_model((trees, head))
     check((trees, head), X, scores, layout=layout.replace("+", " + ").upper())
     assert f"Layout: {layout}" in check((trees, head), X, scores, expect=scores[:, 1]).source.description
@@ -82,11 +82,11 @@ def test_raw_columns_on_either_side():
     trees, encoder = xgb().fit(X, y), OneHotEncoder()
     encoded = encoder.fit_transform(trees.apply(X))
     head, scores = fitted_head(sparse.hstack([encoded, X]), y)
-    with pytest.raises(TreeLRError, match="could be 'leaves, raw' or 'raw, leaves'"):
+    with pytest.raises(TreeLRError, match=r"--layout 'leaves, raw'[^$]*--layout 'raw, leaves'"):
         read_model((trees, encoder, head))
     assert "Layout: leaves, raw" in check((trees, encoder, head), X, scores, expect=scores).source.description
     head, scores = fitted_head(sparse.hstack([X[:, 1:3], encoded, X[:, :1]]), y)
-    check((trees, encoder, head), X, scores, layout="raw(1:3), leaves, raw(0)")
+    check((trees, encoder, head), X, scores, layout="raw(1:3), leaves, raw(0)", sample=True)
 
 
 def test_where_a_loose_scaler_applies_is_proved():
@@ -96,7 +96,7 @@ def test_where_a_loose_scaler_applies_is_proved():
     model = {"scaler": scaler, "gbdt": trees, "enc": encoder, "lr": head}
     assert "Layout: prepared raw, leaves" in check(model, X, scores, expect=scores).source.description
     alone = xgb().fit(scaler.transform(X), y)
-    with pytest.raises(TreeLRError, match="could be 'prepared leaves'"):
+    with pytest.raises(TreeLRError, match="--layout 'prepared leaves'"):
         read_model((scaler, alone))
     check((scaler, alone), X, alone.predict_proba(scaler.transform(X)), layout="prepared leaves")
 
@@ -143,7 +143,7 @@ def test_an_encoder_of_one_class_of_trees_needs_proof():
     X, y = numbers(3)
     trees, encoder = boosted().fit(X, y), OneHotEncoder()
     head, scores = fitted_head(encoder.fit_transform(trees.apply(X)[:, :, 0]), y)
-    with pytest.raises(TreeLRError, match="the OneHotEncoder reads only 4 trees, and does not record which"):
+    with pytest.raises(TreeLRError, match="The OneHotEncoder reads only 4 trees, and does not record which"):
         read_model((trees, encoder, head))
     check((trees, encoder, head), X, scores, expect=scores)
 
@@ -155,7 +155,10 @@ def test_get_dummies_names_record_the_layout():
     ids = pd.DataFrame(leaves(trees, inputs), columns=[f"gbdt_leaf_{tree}" for tree in range(11)])
     matrix = pd.get_dummies(pd.concat([frame[["price", "site", "slot"]], ids], axis=1), columns=["site", *ids, "slot"])
     head, scores = fitted_head(matrix, y)
-    export = check((trees, head), frame, scores, sample=True)
+    with pytest.raises(TreeLRError, match="The head reads price beside the leaves, and does not record whether"):
+        to_onnx((trees, head), frame)
+    check((trees, head), frame, scores, expect=scores)
+    export = check((trees, head), frame, scores, sample=True, layout="names")
     assert "get_dummies: 66 leaf columns, known by name" in export.source.description
 
 
@@ -173,7 +176,7 @@ def test_expected_scores_are_checked_even_where_nothing_is_in_doubt():
 def test_a_leftover_part_is_named_until_scores_show_that_it_is_unused():
     X, y = numbers()
     model = {"trees": forest().fit(X, y), "target": LabelEncoder().fit(y)}
-    with pytest.raises(TreeLRError, match="it also holds LabelEncoder, and does not record whether scoring uses that"):
+    with pytest.raises(TreeLRError, match=r"It also holds 'target' \(LabelEncoder\)"):
         read_model(model)
     scores = model["trees"].predict_proba(X)
     check(model, X, scores, expect=scores)
@@ -199,10 +202,10 @@ class GbdtLr:
 def test_a_users_class_is_the_reference_when_trusted():
     X, y = numbers()
     model = GbdtLr().fit(X, y)
-    export = check(model, X, np.column_stack([1 - model.predict_proba(X), model.predict_proba(X)]))
+    export = check(model, X, np.column_stack([1 - model.predict_proba(X), model.predict_proba(X)]), sample=True)
     assert "the GbdtLr's code" in str(export) and "Layout: tree*6+leaf-1" in export.source.description
     with pytest.raises(ParityError):
-        to_onnx(GbdtLr(factor=0.9).fit(X, y))
+        to_onnx(GbdtLr(factor=0.9).fit(X, y), X)
 
 
 def test_a_users_class_that_was_not_loaded_needs_scores(tmp_path):
@@ -210,8 +213,8 @@ def test_a_users_class_that_was_not_loaded_needs_scores(tmp_path):
     model = GbdtLr().fit(X, y)
     scores, inert = model.predict_proba(X), not_loaded(model, tmp_path)
     for layout in (None, "tree*6+leaf-1"):
-        with pytest.raises(TreeLRError, match=r"GbdtLr is code of your own.*--expect.*--trust"):
-            read_model(inert, ReadOptions(layout=layout))
+        with pytest.raises(TreeLRError, match=r"GbdtLr may do more than the parts.*\n *--trust"):
+            read_model(inert, ReadOptions(layout=layout, trust=False))
     export = check(inert, X, np.column_stack([1 - scores, scores]), expect=scores, trust=False)
     assert "400 scores from your code" in str(export)
     with pytest.raises(ParityError, match=r"layouts tried, 'tree\*6\+leaf-1' came nearest"):
@@ -227,9 +230,9 @@ def test_a_function_around_apply(tmp_path):
     step = FunctionTransformer(gbdt_apply, kw_args={"model": boosted().fit(X, y)})
     model = make_pipeline(step, OneHotEncoder(), LogisticRegression()).fit(X, y)
     scores = model.predict_proba(X)
-    assert "the Pipeline itself" in str(check(model, X, scores))
-    with pytest.raises(TreeLRError, match=r"the step gbdt_apply is code of your own.*--expect.*--trust"):
-        read_model(not_loaded(model, tmp_path))
+    assert "the Pipeline itself" in str(check(model, X, scores, sample=True))
+    with pytest.raises(TreeLRError, match=r"gbdt_apply may do more than the parts.*\n *--trust"):
+        read_model(not_loaded(model, tmp_path), ReadOptions(trust=False))
     check(not_loaded(model, tmp_path), X, scores, expect=scores)
 
 
@@ -247,7 +250,7 @@ def test_a_users_transformer_that_adds_leaves_to_the_columns(tmp_path):
     X, y = numbers()
     model = make_pipeline(WithLeaves(), LogisticRegression(max_iter=30)).fit(X, y)
     scores = model.predict_proba(X)
-    assert "Layout: raw, leaves" in check(model, X, scores).source.description
+    assert "Layout: raw, leaves" in check(model, X, scores, sample=True).source.description
     check(not_loaded(model, tmp_path), X, scores, expect=scores)
 
 
@@ -256,7 +259,7 @@ def test_xgboost_on_sparse_rows_is_refused_until_that_is_stated_or_shown():
     X = np.hstack([np.median(X, axis=0) < X, with_holes(X, 0)[:, 1:2]])
     trees = xgb().fit(sparse.csr_matrix(X), y)
     scores = trees.predict_proba(sparse.csr_matrix(X))
-    with pytest.raises(TreeLRError, match=r"only tell a present value from an absent one.*--missing 0"):
+    with pytest.raises(TreeLRError, match=r"(?s)fitted on sparse rows.*--missing 0"):
         read_model(trees)
     check(trees, X, scores, missing=0)
     check(trees, sparse.csr_matrix(X), scores, sample=True)
@@ -280,6 +283,6 @@ def test_own_code_that_cannot_run_is_reported_and_scores_replace_it():
     X, y = numbers()
     model = Broken().fit(X, y)
     with pytest.raises(TreeLRError, match=r"cannot be run to check the graph \(KeyError: 'no such column'\).*--expect"):
-        to_onnx(model)
+        to_onnx(model, X)
     scores = model.lr.predict_proba(model.encode(X))
     check(model, X, scores, expect=scores)

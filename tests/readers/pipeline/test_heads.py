@@ -45,7 +45,7 @@ def test_each_library_folds_with_a_logistic_head(make, n_classes):
     parts = stack(make(), n_classes=n_classes)
     X = with_holes(numbers(n_classes)[0])
     parts[1].set_params(handle_unknown="ignore")
-    check(parts, X, scores(parts, X))
+    check(parts, X, scores(parts, X), sample=True)
 
 
 def test_catboost_folds_with_a_logistic_head():
@@ -60,7 +60,8 @@ def test_catboost_folds_with_a_logistic_head():
 def test_parts_are_found_under_any_keys_in_any_order_beside_notes():
     trees, encoder, head = parts = stack(xgb())
     model = {"z": [head, {"deep": (encoder,)}], "auc": 0.8, "features": pd.Index(["a", "b"]), "on": date.min, 3: trees}
-    export = check(model, numbers()[0], scores(parts, numbers()[0]))
+    export = check(model, numbers()[0], scores(parts, numbers()[0]), ignore="auc", missing=np.nan)
+    assert export.source.unused == ("features", "on", "auc")
     assert [line.partition(":")[0] for line in export.source.description] == [
         "XGBClassifier",
         "OneHotEncoder",
@@ -127,14 +128,14 @@ def test_leaf_ids_held_as_text():
 def test_each_head(head, n_classes):
     parts = stack(xgb(n_estimators=2), head=head, n_classes=n_classes)
     X = numbers(n_classes)[0]
-    check(parts, X, scores(parts, X))
+    check(parts, X, scores(parts, X), sample=True)
 
 
 def test_centred_leaf_columns_and_a_sparsified_head():
     head = make_pipeline(StandardScaler(), SGDClassifier(loss="log_loss", penalty="l1", alpha=0.02, random_state=0))
     parts = stack(xgb(), OneHotEncoder(sparse_output=False), head)
     head[-1].sparsify()
-    check(parts, numbers()[0], scores(parts, numbers()[0]))
+    check(parts, numbers()[0], scores(parts, numbers()[0]), sample=True)
 
 
 def test_text_classes_are_the_labels():
@@ -161,7 +162,7 @@ def test_text_classes_are_the_labels():
 def test_calibrated_folds_of_trees_join_into_one_forest(trees, method, n_classes):
     X, y = numbers(n_classes)
     model = CalibratedClassifierCV(trees, method=method, cv=2).fit(X, y)
-    check(model, X, model.predict_proba(X))
+    check(model, X, model.predict_proba(X), sample=True)
 
 
 def test_calibration_of_a_frozen_pipeline():
@@ -193,7 +194,7 @@ def test_parts_of_different_runs_are_refused_by_name():
         read_model((trees, encoder, other_head))
     with pytest.raises(TreeLRError, match="fitted on 4 columns, but the XGBClassifier has 2 trees"):
         read_model((stack(xgb(n_estimators=2))[0], encoder, head))
-    with pytest.raises(TreeLRError, match=r"2 sets of trees \(XGBClassifier, XGBClassifier\)"):
+    with pytest.raises(TreeLRError, match=r"2 sets of trees \(XGBClassifier '0', XGBClassifier '1'\)"):
         read_model((trees, other_trees, other_encoder, head))
 
 

@@ -68,7 +68,7 @@ def test_an_imputed_marker_and_zeros_that_the_trees_take_for_missing(trees):
 def test_a_float32_sample_makes_the_steps_compute_in_float32():
     X, y = numbers()
     export = fit_and_check(make_pipeline(StandardScaler(), xgb()), X.astype(np.float32), y, sample=True)
-    assert "Steps: computed in float32, as the sample is" in export.source.description
+    assert export.source.scorer.dtype == "float32"
 
 
 def test_sparse_input_through_a_scaler():
@@ -187,10 +187,13 @@ def test_a_large_vocabulary_is_one_term():
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        ((PCA(2), xgb()), "The step PCA is not supported: only steps that make each column from one input column"),
+        (
+            (PCA(2), xgb()),
+            "The step PCA is not supported: the graph takes steps that make each column from one input column",
+        ),
         ((KNNImputer(), xgb()), "The step KNNImputer is not supported"),
         ((FunctionTransformer(np.sin), xgb()), "The step numpy.sin is not supported"),
-        ((FunctionTransformer(lambda X: X * 2), xgb()), "<lambda> is code of your own"),
+        ((FunctionTransformer(lambda X: X * 2), xgb()), "<lambda> is not supported"),
         ((embedding(), xgb()), "The XGBClassifier reads the leaves of other trees"),
         (
             (make_union(embedding(), prep.KBinsDiscretizer(3)), LogisticRegression()),
@@ -215,7 +218,7 @@ def test_sparse_output_into_lightgbm_whose_rule_for_tiny_values_then_differs():
     frame, y = clicks()
     columns = make_column_transformer((OneHotEncoder(), ["site"]), (StandardScaler(), ["price"]), sparse_threshold=1)
     model = make_pipeline(columns, lgbm(num_leaves=12, min_child_samples=3))
-    fit_and_check(model, frame.assign(price=np.sign(frame.price - 17)), y)
+    fit_and_check(model, frame.assign(price=np.sign(frame.price - 17)), y, dtype="float64")
     X, y = numbers()
     fit_and_check(CalibratedClassifierCV(lgbm(num_leaves=12), cv=2), sparse.csr_matrix(X), y, sample=True)
 

@@ -11,11 +11,14 @@ inputs.py, thresholds.py, common.py                   what the readers share
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from treelr_export.errors import TreeLRError, damaged
 from treelr_export.readers.source import Ensemble
+
+Rounds: TypeAlias = Literal["best", "all"] | int
 
 _KINDS = ("Classifier", "Regressor")
 _CLASSIC = ("DecisionTree", "ExtraTree", "RandomForest", "ExtraTrees", "GradientBoosting", "AdaBoost", "Bagging")
@@ -39,22 +42,24 @@ def is_ensemble(obj: object) -> bool:
     return _reader(obj) is not None
 
 
-def read_ensemble(obj: Any, *, missing: float | None = None, sparse: bool | None = None) -> Ensemble:
+def read_ensemble(
+    obj: Any, *, missing: float | None = None, sparse: bool | None = None, rounds: Rounds | None = None
+) -> Ensemble:
     """Read and check fitted trees. Nothing is predicted until their arrays are known to be sound.
 
     Only XGBoost needs the options, because it saves neither: `missing` is the value that stood for a missing one
-    in training, and `sparse` says that the rows are sparse, so that zeros are missing.
+    in training, and `sparse` says that the rows are sparse, so that zeros are missing, or is None if unknown.
     """
     reader, name = "trained" if is_ours(obj) else _reader(obj), type(obj).__name__
     if reader is None:
         raise TreeLRError(f"{name} is not a supported tree model. Use scikit-learn, XGBoost, LightGBM or CatBoost.")
     if reader not in ("xgboost", "trained") and missing is not None and not math.isnan(missing):
         raise TreeLRError(f"--missing is for XGBoost, but {name} records what it takes for missing. Leave it out.")
-    options = {"missing": missing, "sparse": bool(sparse)} if reader == "xgboost" else {}
+    options = {"missing": missing, "sparse": sparse} if reader == "xgboost" else {}
     module = import_module(f"{__name__}.{reader}")
     with reading(name):
         ensemble: Ensemble = module.read(obj, **options)
-    return ensemble
+    return ensemble if ensemble.estimator is not None else replace(ensemble, estimator=obj)
 
 
 def is_ours(obj: object) -> bool:

@@ -82,6 +82,7 @@ def read(model: Any) -> Ensemble:
         missing="NaN and 0" if any(feature.missing != NO_INTERVAL for feature in forest.features) else "NaN",
         named=inputs.named,
         needs_head=needs_head,
+        rounds_integer_arrays=True,
         sparse_forest=_on_stored_values(forest),
     )
 

@@ -40,5 +40,5 @@ def read(model: Any) -> Ensemble:
         libraries=source.libraries,
         missing=source.missing,
         named=source.named,
-        absent="missing" if "xgboost" in source.libraries else "zero",
+        absent=source.absent,
     )

@@ -36,7 +36,7 @@ from treelr_export.readers.ensembles.thresholds import (
     with_sets,
 )
 from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
-from treelr_export.readers.ensembles.xgboost_missing import recorded_missing, shows_signs
+from treelr_export.readers.ensembles.xgboost_missing import missing_finding, recorded_missing, splits_on_values
 from treelr_export.readers.source import Ensemble
 
 _LINKS: dict[str, Link] = {
@@ -50,12 +50,13 @@ _LINKS: dict[str, Link] = {
 _CODE_LIMIT = 2**24  # XGBoost takes a larger code for an unknown one
 
 
-def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
+def read(model: Any, *, missing: float | None, sparse: bool | None) -> Ensemble:
     saved = dump(model)
     inputs, is_booster = saved.inputs, model is saved.booster
+    finding = missing_finding(model, saved, stated=missing, sparse=sparse)
     if sparse and np.isnan(recorded_missing(model)) and (not missing or np.isnan(missing)):
         missing = None  # nothing is missing but the entries that sparse rows leave out
-    is_stated, sparse = missing is not None, sparse and missing is None
+    sparse = bool(sparse) and missing is None
     missing = _missing(model, sparse) if missing is None else float(missing)
     forest = _forest(saved, missing)
     classes, link, needs_head = _outputs(model, saved)
@@ -103,7 +104,10 @@ def read(model: Any, *, missing: float | None, sparse: bool) -> Ensemble:
         needs_head=needs_head,
         output_dtype="float32",
         sparse_forest=_on_stored_values(forest) if sparse and np.isnan(recorded_missing(model)) else None,
-        missing_is_unrecorded=not is_stated and not sparse and shows_signs(model, saved),
+        stored_zero_is_unclear=sparse and np.isnan(recorded_missing(model)),
+        splits_on_values=splits_on_values(saved),
+        estimator=model,
+        findings=(finding,),
     )
 
 

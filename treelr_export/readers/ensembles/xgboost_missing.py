@@ -1,8 +1,10 @@
-"""Signs in XGBoost's trees that it was fitted on sparse rows, or with a `missing=` that its files do not keep.
+"""What was missing for an XGBoost model. It saves neither whether its rows were sparse, nor, in a file, `missing=`.
 
-To tell present from absent, XGBoost puts a threshold beyond all of a column's values: at `max + abs(max) + gap` with
-missing values going right, or at `min - abs(min) - gap` with them going left. The trees are the same whether the
-absent entries were unstored, NaN or -999, so the signs say only that the question matters.
+The trees show whether anything was missing in training. Where nothing was, every split has the same default
+direction: right with the hist and approx methods, and left with exact. Where something was, splits learn their
+direction, and some only tell present from absent, by a threshold beyond all of a column's values: at
+`max + abs(max) + gap` with missing values going right, or at `min - abs(min) - gap` with them going left. The trees are
+the same whether those entries were unstored, NaN or -999.
 """
 
 from collections.abc import Iterator
@@ -14,10 +16,13 @@ import numpy as np
 
 from treelr_export.model.arrays import Array, Bools
 from treelr_export.readers.ensembles.xgboost_dump import Dump
+from treelr_export.readers.facts import Answer, Fact, Finding, Question
 
 _GAPS = np.float32(1e-5), np.float32(1e-6)  # of the hist and approx methods, and of exact
-_MOST_OF_COVER = 0.8
 _SMALL = np.arange(128, dtype=np.float32)  # the integers beside which float32 can show a gap
+_FRAME_TYPES = {"int", "float", "i", "c"}  # what XGBoost records for the columns of a data frame
+# A few splits can share a direction by chance. Columns of signed fractions seldom hold zeros, so they need fewer.
+_MIN_SPLITS, _MIN_SPLITS_ON_FRACTIONS = 32, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,24 +47,28 @@ class _Splits:
         return np.unique(self.threshold[~self.past_an_integer])
 
     def tell_present_from_absent(self) -> bool:
-        if self.past_an_integer.any():  # unless the column just has values that fine
-            outer = np.abs(self.threshold[self.past_an_integer])
-            if outer.max() > 1 and outer.max() >= 2 * np.abs(self.inner).max(initial=0):
-                return True
-            if outer.min() < 1 and np.abs(self.inner).min(initial=1) > 1e-3:
-                return True
-        # With other values no gap shows. Look for a leap to twice the other thresholds, on a column that surely had
-        # missing values: without any, each method sends them the same way at every split.
-        if self.missing_left.all() or not self.missing_left.any():
+        outer = np.abs(self.threshold[self.past_an_integer])
+        if not len(outer):
             return False
-        low, high = self.inner[:-1], self.inner[1:]
-        could_show_gap = (high < 32) & (high % 0.5 == 0)
-        leaps = (low > 0) & (high >= 2 * low) & (high > self.threshold[self.missing_left].max()) & ~could_show_gap
-        return bool(np.any(leaps & (high > self.inner[-1] / 2)))
+        # Unless the column just has values that fine.
+        above = outer.max() > 1 and outer.max() >= 2 * np.abs(self.inner).max(initial=0)
+        return bool(above or (outer.min() < 1 and np.abs(self.inner).min(initial=1) > 1e-3))
 
     def count_from(self, step: float) -> bool:
         """Whether the thresholds are those of a count, and include this step and the next."""
         return {step, step + 1} <= set(self.inner.tolist()) and bool(np.all(self.inner % 1 == step % 1))
+
+    def zero_goes_as_missing(self) -> bool:
+        return bool(np.all((self.threshold > 0) == self.missing_left))
+
+    def has_few_fractions(self) -> bool:
+        """Whether it holds a few positive fractions, as flags and rates do. Beside those, no gap would show."""
+        distinct = np.unique(self.threshold)
+        repeats = len(distinct) <= min(3, len(self.threshold) - 1)
+        return bool(repeats and distinct[0] > 0 and np.any(distinct % 0.5 != 0) and not self.zero_goes_as_missing())
+
+    def on_signed_fractions(self) -> bool:
+        return bool(self.threshold.min() < 0 and np.all(self.threshold % 0.5 != 0))
 
 
 def recorded_missing(model: Any) -> float:
@@ -68,41 +77,76 @@ def recorded_missing(model: Any) -> float:
     return np.nan if value is None else float(value)
 
 
-def shows_signs(model: Any, saved: Dump) -> bool:
+def missing_finding(model: Any, saved: Dump, *, stated: float | None, sparse: bool | None) -> Finding:
+    """`sparse` says whether the trees' rows are sparse, where a step or the user's rows show that."""
+    if stated is not None:
+        return Fact("missing", "NaN" if np.isnan(stated) else f"NaN and {stated:.9g}", "stated")
+    if sparse:
+        return Fact("missing", "sparse rows, whose absent entries are missing", "recorded")
     if not np.isnan(recorded_missing(model)):
-        return False
+        return Fact("missing", f"missing={recorded_missing(model):.9g}", "recorded")
     # A wrapper keeps `missing=` unless it came from `load_model`, which fills in these two settings.
     keeps_missing = model is not saved.booster and (model.booster is None or model.base_score is None)
-    if keeps_missing and saved.inputs.named:  # fitted on a data frame, which XGBoost never takes as sparse
-        return False
+    types = set(saved.booster.feature_types or ())
+    on_frame = saved.inputs.named and bool(types) and types <= _FRAME_TYPES
+    if keeps_missing and on_frame and model.get_params().get("feature_types") is None:
+        return Fact("missing", "NaN, as it was fitted on a data frame", "recorded")
+
     columns = list(_by_column(saved))
-    if not any(splits.tell_present_from_absent() for splits in columns) and not _mostly_absent(saved):
+    if not columns:
+        return Fact("missing", "no split reads a number", "irrelevant")
+    has_zeros = _zeros_were_values(columns, saved)
+    if _saw_nothing_missing(columns, known_dense=on_frame or has_zeros or sparse is False):
+        return Fact("missing", "NaN, as the trees met no missing or absent value in training", "recorded")
+    if keeps_missing and has_zeros:
+        return Fact("missing", "NaN, as thresholds show that zeros were values", "recorded")
+    if keeps_missing and all(splits.zero_goes_as_missing() for splits in columns):
+        return Fact("missing", "every split sends zero the way of a missing value", "irrelevant")
+    if keeps_missing and sparse is False:
+        return Fact("missing", "NaN, as its rows are dense", "recorded")
+
+    name = "XGBoost model" if model is saved.booster else type(model).__name__
+    lost = "" if keeps_missing else " If it was fitted with another missing=, such as -999, pass that to --missing."
+    if saved.inputs.categories or sparse is False:
+        text = f"The {name} met missing values in training, but was saved without its missing= setting.{lost}"
+        return Question("missing", text, (Answer("missing", np.nan, "if only NaN was missing, which is the default"),))
+    return Question(
+        "missing",
+        f"The {name} may have been fitted on sparse rows, where XGBoost takes zeros for missing.{lost}",
+        (
+            Answer("missing", np.nan, "if it was fitted on a dense array or a data frame"),
+            Answer("missing", 0.0, "if it was fitted on a sparse matrix or a LibSVM file"),
+        ),
+    )
+
+
+def splits_on_values(saved: Dump) -> bool:
+    """Whether the thresholds are training values, as with hist and approx. The exact method takes midpoints."""
+    config = saved.booster.save_config()
+    is_exact = "grow_colmaker" in config or '"tree_method":"exact"' in config
+    return not is_exact and not all(splits.missing_left.all() for splits in _by_column(saved))
+
+
+def _saw_nothing_missing(columns: list[_Splits], *, known_dense: bool) -> bool:
+    missing_left = np.concatenate([splits.missing_left for splits in columns])
+    if missing_left.any() != missing_left.all() or any(splits.tell_present_from_absent() for splits in columns):
         return False
-    return not (keeps_missing and _zeros_were_values(columns))
+    if not known_dense and any(splits.has_few_fractions() for splits in columns):
+        return False
+    if known_dense or all(splits.on_signed_fractions() or splits.zero_goes_as_missing() for splits in columns):
+        return len(missing_left) >= _MIN_SPLITS_ON_FRACTIONS
+    return len(missing_left) >= _MIN_SPLITS
 
 
-def _zeros_were_values(columns: list[_Splits]) -> bool:
+def _zeros_were_values(columns: list[_Splits], saved: Dump) -> bool:
     """A threshold lies on a value that occurred, or with the exact method halfway to the one below."""
     if any(not len(splits.inner) for splits in columns):  # a one-hot column, whatever the others stored
         return False
-    if any(splits.count_from(0) for splits in columns):
+    if any(splits.count_from(0) for splits in columns) and splits_on_values(saved):
         return True
     # A lowest threshold of 0.5 or 1 has 0 below it, or else -1. One column may be signed, but hardly most.
     from_zero = [splits.inner[0] in (0.5, 1) and splits.count_from(float(splits.inner[0])) for splits in columns]
-    return 2 * sum(from_zero) > len(columns)
-
-
-def _mostly_absent(saved: Dump) -> bool:
-    """True if default directions vary and default branches hold most of the cover, which suggests sparse rows."""
-    covers, sides = [], set()
-    for tree in saved.trees:
-        splits = np.flatnonzero((tree["left_children"] >= 0) & (tree["split_type"] == 0))
-        left, weight = tree["default_left"][splits] != 0, tree["sum_hessian"]
-        child = np.where(left, tree["left_children"][splits], tree["right_children"][splits])
-        covers.append([weight[child].sum(), weight[splits].sum()])
-        sides.update(left.tolist())
-    with_missing, total = np.sum(covers, axis=0) if covers else (0, 0)
-    return len(sides) == 2 and bool(with_missing > _MOST_OF_COVER * total)
+    return 2 * sum(from_zero) > max(len(columns), 2)
 
 
 def _by_column(saved: Dump) -> Iterator[_Splits]:

@@ -1,9 +1,12 @@
 """Parts that were saved side by side, with no record of how they fit together.
 
-parts.py       find the trees, encoders and head in a tuple, dict or object
-spec.py        the text of `--layout`
-compose.py     put the parts together in one layout
-dummies.py     a head whose `get_dummies` column names record the layout
-candidates.py  every layout that could be right
-select.py      choose among them, with scores from the user's code
+parts.py         find the trees, encoders and head in a tuple, dict or object
+side_objects.py  what else was saved there, by name
+spec.py          the text of `--layout`
+compose.py       put the parts together in one layout
+dummies.py       a head whose `get_dummies` column names record the layout
+candidates.py    every way to read the model that could be right
+select.py        choose among them, and settle their questions or ask them
+scoring.py       compare a candidate with scores, with the user's code, or with another
+user_code.py     the user's class as the reference: its special values and its threshold
 """

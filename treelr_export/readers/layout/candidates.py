@@ -15,14 +15,16 @@ from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column
 from treelr_export.model.forest import Forest
 from treelr_export.readers.layout.compose import assemble_layout, other_columns, tree_inputs
-from treelr_export.readers.layout.dummies import assemble_dummies, leaf_dummies
+from treelr_export.readers.layout.dummies import BY_NAMES, assemble_dummies, leaf_dummies
 from treelr_export.readers.layout.parts import Parts
+from treelr_export.readers.layout.side_objects import side_findings
 from treelr_export.readers.layout.spec import Layout, Offsets, Piece, parse_layout, spell
 from treelr_export.readers.options import ReadOptions, Sample
 from treelr_export.readers.pipeline.assembly import Candidate, assemble_whole
+from treelr_export.readers.pipeline.float_type import with_float_type
 from treelr_export.readers.pipeline.input_columns import InputColumns, is_missing_category
 from treelr_export.readers.pipeline.introspect import end_of, is_linear, name_of
-from treelr_export.readers.pipeline.trace import Assumption, LayoutMismatch, Trace, require_fitted
+from treelr_export.readers.pipeline.trace import LayoutMismatch, Trace, code_question, require_fitted
 
 _ONLY_LEAVES = (Piece("leaves"),)
 _MAX_ID_CHOICES = 24
@@ -40,7 +42,8 @@ def candidates(parts: Parts, options: ReadOptions) -> list[Candidate]:
             "if the encoder comes before the trees, join the two in a Pipeline."
         )
     is_whole = parts.head is None and parts.transformer is None
-    if options.layout is not None:
+    by_names = options.layout is not None and options.layout.strip().lower() == BY_NAMES
+    if options.layout is not None and not by_names:
         layout = parse_layout(options.layout)
         if is_whole and layout == _ONLY_LEAVES:
             raise TreeLRError("The model records its own layout. Leave out --layout.")
@@ -49,10 +52,14 @@ def candidates(parts: Parts, options: ReadOptions) -> list[Candidate]:
         ):  # its categories only looked like leaves
             parts = replace(parts, leaf_encoder=None, id_encoder=parts.leaf_encoder)
         return [_candidate(partial(assemble_layout, parts, layout), parts, layout, options)]
-    if is_whole:
+    if is_whole and not by_names:
         return [_candidate(partial(assemble_whole, parts.trees, traced=parts.owner is not None), parts, (), options)]
     if parts.head is not None and (dummies := leaf_dummies(parts, options)) is not None:
         return [_candidate(partial(assemble_dummies, parts, dummies), parts, (), options)]
+    if by_names:
+        raise TreeLRError(
+            "--layout names needs a head that was fitted on get_dummies columns such as leaf_0_3. Leave it out."
+        )
     choices, mismatches = [], []
     for layout in _layouts(parts, options):
         try:
@@ -72,23 +79,21 @@ def candidates(parts: Parts, options: ReadOptions) -> list[Candidate]:
 def _candidate(
     assemble: Callable[[ReadOptions], Candidate], parts: Parts, layout: Layout, options: ReadOptions
 ) -> Candidate:
-    candidate = assemble(options)
-    if candidate.trace and candidate.trace.arithmetic and options.sample and options.sample.float32:
-        candidate = assemble(replace(options, float32=True))
-    assumptions = (*_assumptions(parts, layout), *candidate.assumptions)
-    return replace(candidate, assumptions=assumptions, layout=None if layout in ((), _ONLY_LEAVES) else spell(layout))
-
-
-def _assumptions(parts: Parts, layout: Layout) -> Iterator[Assumption]:
-    for code in parts.user_code[:1]:
-        yield Assumption(f"{name_of(code)} is code of your own, which may do more than its parts show", code)
+    candidate = with_float_type(assemble, options)
     unused = list(parts.leftovers)
     if parts.transformer is not None and not any(piece.prepared for piece in layout):
-        unused.insert(0, parts.transformer)
+        unused.append(parts.transformer)
     if parts.id_encoder is not None and not any(piece.kind == "ids" for piece in layout):
-        unused.insert(0, parts.id_encoder)
-    for part in unused:
-        yield Assumption(f"it also holds {name_of(part)}, and does not record whether scoring uses that")
+        unused.append(parts.id_encoder)
+    entries = parts.unused_entries(unused)
+    findings = [*options.findings, *candidate.source.findings]
+    if parts.user_code:
+        code = parts.holder or parts.user_code[0]
+        findings.append(code_question(code, options, could_predict=parts.holder is not None))
+    findings += side_findings(entries, options)
+    names = tuple(entry.name for entry in (*entries, *parts.ignored))
+    source = replace(candidate.source.as_plain(), findings=tuple(findings), unused=names)
+    return replace(candidate, source=source, layout=None if layout in ((), _ONLY_LEAVES) else spell(layout))
 
 
 def _no_fit(parts: Parts, simplest: LayoutMismatch, options: ReadOptions) -> TreeLRError:

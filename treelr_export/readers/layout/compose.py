@@ -10,9 +10,10 @@ from scipy import sparse
 from sklearn.ensemble import RandomTreesEmbedding
 from sklearn.utils import get_tags
 
-from treelr_export._format import counted
+from treelr_export._format import counted, listing
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
+from treelr_export.readers.facts import Question
 from treelr_export.readers.layout.parts import Parts
 from treelr_export.readers.layout.spec import Layout, Offsets, Piece
 from treelr_export.readers.options import ReadOptions
@@ -23,7 +24,7 @@ from treelr_export.readers.pipeline.steps.encoders import encode, ignoring_unkno
 from treelr_export.readers.pipeline.steps.leaves import in_encoder_dtype, trees_read_by
 from treelr_export.readers.pipeline.steps.transform import transform, transform_all
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, LeafStates, Lookup, ReferenceRows, SymbolicTable
-from treelr_export.readers.pipeline.trace import Assumption, LayoutMismatch, Trace
+from treelr_export.readers.pipeline.trace import LayoutMismatch, Trace
 
 _RANGE = re.compile(r"(\d{1,6})(?::(\d{1,6}))?")
 
@@ -165,8 +166,8 @@ def _leaf_columns(parts: Parts, offsets: Offsets | None, table: SymbolicTable, t
             f"{name_of(parts.ensemble)} has {counted(ids.width, 'tree')}. Check that they come from one training run."
         )
     if trees is not None:
-        text = f"the OneHotEncoder reads only {counted(len(trees), 'tree')}, and does not record which"
-        trace.assumptions.append(Assumption(text))
+        text = f"The OneHotEncoder reads only {counted(len(trees), 'tree')}, and does not record which."
+        trace.findings.append(Question("layout", text, assumed=f"the encoder reads trees {listing(trees.tolist())}"))
     trace.visit(encoder, ids)
     return encoded_leaves(encoder, ids, trace)
 

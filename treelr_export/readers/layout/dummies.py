@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from sklearn.preprocessing import OneHotEncoder
 
-from treelr_export._format import counted
+from treelr_export._format import counted, listing
 from treelr_export.model.forest import Forest
+from treelr_export.readers.facts import Answer, Fact, Finding, Question
 from treelr_export.readers.layout.compose import encoded_leaves, leaf_table, named_index, side_by_side
 from treelr_export.readers.layout.parts import Parts
 from treelr_export.readers.options import ReadOptions
@@ -19,6 +20,7 @@ from treelr_export.readers.pipeline.steps.encoders import encode
 from treelr_export.readers.pipeline.symbolic import SymbolicTable
 from treelr_export.readers.pipeline.trace import Trace
 
+BY_NAMES = "names"  # the layout that the head's column names give
 _LEAF = re.compile(r"(?P<stem>.*?)(?P<tree>\d{1,9})(?P<tail>\D*)_(?P<leaf>\d{1,9})(?:\.0)?", re.DOTALL)
 
 LeafColumns = dict[int, tuple[int, int]]  # a position among the head's columns to its tree and leaf id
@@ -55,16 +57,31 @@ def assemble_dummies(parts: Parts, leaves: LeafColumns, options: ReadOptions) ->
     leaf_ids = leaf_table(parts, trace.input_table(sparse=True), trace, list(ids))
     tables = [encoded_leaves(encoder, leaf_ids, trace, in_summary=False)]
     others = {index: name for index, name in enumerate(names) if index not in leaves}
+    n_tree_inputs, shared = len(trace.inputs.names), []
     for column, categories in _other_columns(others, trace.inputs, options).items():
         if None in categories:
+            if column < n_tree_inputs:
+                shared.append(trace.inputs.names[column])
             order.append(categories.pop(None))
             tables.append(trace.inputs.table([column], sparse=False, float32=False, for_trees=False))
         if categories:
             table, indices = _category_dummies(column, categories, trace)
             order += indices
             tables.append(table)
+    if shared:
+        trace.findings.append(_raw_columns(shared, options))
     trace.description[f"get_dummies: {counted(len(leaves), 'leaf column')}, known by name"] = None
     return assemble(parts.head, side_by_side(tables, parts.head).select(np.argsort(order).tolist()), trace)
+
+
+def _raw_columns(names: list[str], options: ReadOptions) -> Finding:
+    """Equal names do not show that the columns were not scaled or filled between the trees and the head."""
+    answer = f"the head reads {listing(names)} as the trees do"
+    if options.layout is not None:
+        return Fact("raw columns", answer, "stated")
+    text = f"The head reads {listing(names)} beside the leaves, and does not record whether they were scaled or filled."
+    stated = Answer("layout", BY_NAMES, "if the head is given the very values that the trees are")
+    return Question("raw columns", text, (stated,), assumed=answer)
 
 
 def _fits(columns: LeafColumns, forest: Forest) -> bool:

@@ -1,5 +1,6 @@
 """Find the trees, encoders and head in a tuple, list, dict or object of the user's class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,18 +10,22 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from treelr_export.errors import TreeLRError
 from treelr_export.inert import inert_name
+from treelr_export.readers.layout.side_objects import Entry, entries_of, split_ignored
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.introspect import (
     contents,
     end_of,
+    full_name_of,
     is_data,
     is_library_part,
     is_linear,
     is_trees,
+    library_of,
     name_of,
     parts_in,
     steps_of,
     trees_in,
+    unsupported_estimator,
     unwrap,
 )
 from treelr_export.readers.pipeline.steps.leaves import holds_leaves, is_fitted, parts_held, trees_read_by
@@ -33,21 +38,37 @@ class Parts:
     head: Any | None
     encoders: tuple[Any, ...]  # OneHotEncoders, of leaves or of ID columns
     transformer: Any | None  # the one other step, such as a scaler
-    leftovers: tuple[Any, ...]  # parts and data with no role
+    leftovers: tuple[Any, ...]  # parts with no role
     user_code: tuple[Any, ...]  # objects and functions that come from no library
-    owner: Any | None  # the one of those that holds every part, if it can predict and may be run
+    holder: Any | None  # the one of those that holds every part
+    owner: Any | None  # the holder, if it can predict and may be run
+    entries: tuple[Entry, ...]  # all that was saved, by name
+    ignored: tuple[Entry, ...]
     steps: tuple[Any, ...] = ()  # those before the ensemble, in a Pipeline that ends in it
     ensemble: Any | None = None  # None where the part that holds the trees does more than end in them
     leaf_encoder: Any | None = None
     id_encoder: Any | None = None
 
+    def unused_entries(self, unused_parts: Sequence[object]) -> list[Entry]:
+        """The entries that are one of these parts, or hold none. Those of the holder are a matter of its code."""
+        ids = set(map(id, unused_parts))
+        outside = (entry for entry in self.entries if not any(outer is self.holder for outer in entry.holders))
+        return [e for e in outside if id(e.value) in ids or id(unwrap(e.value)) in ids or not parts_in(e.value)]
+
 
 def find_parts(model: Any, options: ReadOptions) -> Parts:
+    entries, ignored = split_ignored(list(entries_of(model)), options.ignore)
     items, owner = contents(model), None
+    if ignored:
+        kept = {id(item) for entry in entries for item in (*entry.holders, *contents(entry.value))}
+        items = [item for item in items if id(item) in kept]
     if len(items) == 1 and (opened := _opened(items[0])):
         items, owner = opened, items[0]
     user_code = [item for item in items if not is_library_part(item) and not is_data(item)]
     parts = [item for item in items if is_library_part(item)]
+    for item in user_code:
+        if library_of(item) == "sklearn" and trees_in(item):  # a placeholder, which --trust would not help
+            raise unsupported_estimator(item)
     if user_code:
         parts = [part for part in parts if is_fitted(part)] or parts
     parts = _outermost(parts)
@@ -62,20 +83,23 @@ def find_parts(model: Any, options: ReadOptions) -> Parts:
         raise _no_trees(model, parts, user_code)
     for role, limit, plural in (("trees", 1, "sets of trees"), ("head", 1, "heads"), ("encoder", 2, "encoders")):
         if len(roles[role]) > limit:
+            names = ", ".join(_named(part, entries) for part in roles[role])
             raise TreeLRError(
-                f"The model holds {len(roles[role])} {plural} ({', '.join(map(name_of, roles[role]))}), and does not "
-                "record how they go together. Save only the parts to export, or join them in a Pipeline."
+                f"The model holds {len(roles[role])} {plural} ({names}), and does not record how they go together. "
+                "Leave one out with --ignore NAME, or join them in a Pipeline."
             )
     transformer = roles["transformer"].pop() if len(roles["transformer"]) == 1 else None
-    data = [item for item in items if is_data(item) and not _is_names(item)]
     saved = Parts(
         trees=roles["trees"][0],
         head=next(iter(roles["head"]), None),
         encoders=tuple(roles["encoder"]),
         transformer=transformer,
-        leftovers=(*roles["transformer"], *roles["leftover"], *data),
+        leftovers=(*roles["transformer"], *roles["leftover"]),
         user_code=tuple(user_code),
+        holder=owner,
         owner=owner if options.trust and _can_predict(owner) else None,
+        entries=tuple(entries),
+        ignored=tuple(ignored),
     )
     return _with_encoder_roles(saved, options)
 
@@ -98,6 +122,10 @@ def _with_encoder_roles(parts: Parts, options: ReadOptions) -> Parts:
             leaf_encoder = (matches or encoders)[0]
     id_encoder = next((encoder for encoder in encoders if encoder is not leaf_encoder), None)
     return replace(parts, steps=tuple(steps[:-1]), ensemble=ensemble, leaf_encoder=leaf_encoder, id_encoder=id_encoder)
+
+
+def _named(part: object, entries: Sequence[Entry]) -> str:
+    return next((f"{name_of(part)} {entry.name!r}" for entry in entries if entry.value is part), name_of(part))
 
 
 def _can_predict(owner: object) -> bool:
@@ -132,13 +160,8 @@ def _roles(part: Any) -> list[tuple[str, Any]]:
         return [("head", part)]
     if isinstance(inner, OneHotEncoder):
         return [("encoder", inner)]
-    takes_columns = hasattr(inner, "transform") and not hasattr(inner, "classes_")
+    takes_columns = hasattr(inner, "transform") and not hasattr(inner, "classes_") and not hasattr(inner, "predict")
     return [("transformer" if takes_columns else "leftover", part)]
-
-
-def _is_names(data: Any) -> bool:
-    """An array of text, such as the names of the columns. Arrays of numbers might scale something."""
-    return getattr(getattr(data, "dtype", None), "kind", None) in ("U", "O")
 
 
 def _is_selector(part: Any) -> bool:
@@ -147,7 +170,7 @@ def _is_selector(part: Any) -> bool:
 
 
 def _no_trees(model: Any, parts: list[Any], user_code: list[Any]) -> TreeLRError:
-    names = [inert_name(item) or name_of(item) for item in (*parts, *user_code)]
+    names = [full_name_of(end_of(item, -1)) for item in (*parts, *user_code)]
     what = f"only {', '.join(names[:6])}" if names else f"and nothing fitted in its {name_of(model)}"
     return TreeLRError(
         f"The model holds no supported trees, {what}. Save the fitted trees (scikit-learn, "

@@ -1,7 +1,5 @@
 """Compare candidates with the user's scores, with the user's code, and with each other."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from treelr_export._format import listing
@@ -19,7 +17,7 @@ _N_PROBES = 1000
 
 def expect_failure(source: Source, sample: Sample, expect: Array) -> tuple[float, ParityError] | None:
     """How far the candidate is from the user's scores, and the worst row; None if it gives them all."""
-    rows = sample.rows(source.scorer.columns, source.named)
+    rows = sample.rows_for(source)
     expected = _checked(expect, len(rows))
     scale = 1.0 if source.scorer.classes is not None else max(float(np.abs(expected).max()), np.finfo(float).tiny)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -43,25 +41,28 @@ def distance_from_reference(source: Source, sample: Sample | None) -> float:
     """The mean distance from the reference model, on the user's rows and generated ones; 0 if within the tolerance."""
     batches = [probe_rows(source.scorer)]
     if sample is not None:
-        batches.append(sample.rows(source.scorer.columns, source.named)[:_ROWS_AT_ONCE])
+        batches.append(sample.rows_for(source)[:_ROWS_AT_ONCE])
     distance = 0.0
     for rows in batches:
-        output = source.reference(rows)
-        errors = _errors(scores_of(source.scorer, rows[output.scored]), output.scores[output.scored])
+        errors = errors_from_reference(source, rows)
         distance += float(errors.mean()) if (errors > TOLERANCE).any() else 0.0
     return distance
 
 
-def first_difference(sources: Sequence[Source]) -> int | None:
-    """The first candidate that differs from the first of all on some input, if any does."""
-    first = sources[0].scorer
-    for index, other in enumerate(source.scorer for source in sources[1:]):
-        if [(c.name, c.is_text) for c in other.columns] != [(c.name, c.is_text) for c in first.columns]:
-            return index + 1
-        for rows in (probe_rows(first), probe_rows(other)):
-            if (_errors(scores_of(first, rows), scores_of(other, rows)) > TOLERANCE).any():
-                return index + 1
-    return None
+def errors_from_reference(source: Source, rows: Rows) -> Floats:
+    """For each row; 0 where the reference raises."""
+    output, errors = source.reference(rows), np.zeros(len(rows))
+    errors[output.scored] = _errors(scores_of(source.scorer, rows[output.scored]), output.scores[output.scored])
+    return errors
+
+
+def differ(one: Source, other: Source) -> bool:
+    """Whether two candidates differ on some input."""
+    first, second = one.scorer, other.scorer
+    if [(c.name, c.is_text) for c in first.columns] != [(c.name, c.is_text) for c in second.columns]:
+        return True
+    probes = probe_rows(first), probe_rows(second)
+    return any((_errors(scores_of(first, rows), scores_of(second, rows)) > TOLERANCE).any() for rows in probes)
 
 
 def scores_of(scorer: Scorer, rows: Rows) -> Floats:

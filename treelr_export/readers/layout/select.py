@@ -1,56 +1,77 @@
-"""Choose among the candidates for a model, and prove the choice with scores from the user's code."""
+"""Choose among the candidates for a model, and settle their questions or ask them all at once."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import numpy as np
 
-from treelr_export._format import counted
+from treelr_export._format import counted, listing
 from treelr_export.errors import ParityError, TreeLRError
-from treelr_export.inert import inert_name
+from treelr_export.model.columns import Rows, positions
+from treelr_export.readers.facts import Answer, Fact, Finding, OpenQuestions, Question, flags
 from treelr_export.readers.layout.candidates import candidates
 from treelr_export.readers.layout.parts import Parts
-from treelr_export.readers.layout.scoring import distance_from_reference, expect_failure, first_difference
-from treelr_export.readers.options import ReadOptions, Sample
+from treelr_export.readers.layout.scoring import differ, distance_from_reference, expect_failure
+from treelr_export.readers.layout.user_code import check_constants, with_decision
+from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.assembly import Candidate
 from treelr_export.readers.pipeline.introspect import name_of
-from treelr_export.readers.pipeline.trace import MissingUnrecorded
 from treelr_export.readers.source import Source
 
+_TRIED = ("missing", "dtype", "rounds")  # the questions whose every answer can be read, and compared with scores
 _N_COMMON_VALUES = 4  # of the sample, tried as the missing value
 
 
-def select_unaided(choices: Sequence[Candidate]) -> Source:
-    """The candidate that the model records or the user stated."""
-    for candidate in choices:
-        if candidate.certain and not candidate.assumptions:
-            return _described(candidate, candidate.source)
-    remedy = "Pass --data and --expect, with the scores that your own code gives for those rows"
-    if possible := [candidate for candidate in choices if not candidate.assumptions]:
-        shown = " or ".join(repr(candidate.layout) for candidate in possible[:4])
-        raise TreeLRError(
-            f"Cannot export without proof: the model does not record how its parts go together, which could be "
-            f"{shown}. {remedy}, or state it with --layout."
-        )
-    assumption = min((candidate.assumptions for candidate in choices), key=len)[0]
-    if assumption.code is None:
-        other = "save only the parts that scoring uses"
-    elif (inert_name(assumption.code) or "").startswith("__main__."):  # which --trust cannot import
-        other = "call treelr_export.to_onnx(model) in the script that defines it"
+def select(parts: Parts, options: ReadOptions) -> Source:
+    """The one source that the model, the options and any scores leave. Raises `OpenQuestions` if there is none."""
+    choices = candidates(parts, options)
+    code = [*parts.user_code, *(choices[0].trace.user_code if choices[0].trace else ())]
+    runs_code = parts.owner is not None or bool(choices[0].trace and choices[0].trace.user_code)
+    if options.expect is not None:
+        source = _by_scores(choices, parts, options)
+    elif parts.owner is not None and (options.sample is not None or options.assume):
+        source = _by_owner(choices, parts, options)
     else:
-        other = "pass --trust, to check against the model's predict_proba or predict"
-    raise TreeLRError(f"Cannot export without proof: {assumption.text}. {remedy}; or {other}.")
+        source = _unaided(choices, parts)
+    if options.assume:
+        return replace(source, findings=tuple(f for f in source.findings if isinstance(f, Fact)))
+
+    rows = options.rows_for(source)
+    if runs_code and rows is not None and source.runs_user_code:
+        check_constants(source, [parts.owner or code[0], *code], rows)
+        if parts.owner is not None and options.threshold is None:
+            source = with_decision(source, parts.owner, rows)
+    elif runs_code and rows is None:
+        others = source.findings if parts.owner is None else _unprovable_by_code(source)
+        source = replace(source, findings=(_needs_rows(parts.owner or code[0]), *others))
+    if questions := [finding for finding in source.findings if isinstance(finding, Question)]:
+        raise OpenQuestions(questions, can_prove=options.expect is None)
+    if rows is not None and (runs_code or options.expect is not None):
+        source = replace(source, notes=(*source.notes, *_never_missing(source, rows)))
+    return source
 
 
-def select_by_scores(parts: Parts, options: ReadOptions) -> Source:
-    """The candidate that gives the expected scores."""
+def _unaided(choices: Sequence[Candidate], parts: Parts) -> Source:
+    """The candidate that the model records or the user stated; or else the simplest, with the layout in question."""
+    ranked = sorted(choices, key=lambda candidate: (len(candidate.questions), not candidate.certain))
+    if ranked[0].certain or parts.holder is not None:  # what settles the holder's code settles the layout too
+        return _described(ranked[0], "stated")
+    possible = [candidate for candidate in ranked if len(candidate.questions) == len(ranked[0].questions)]
+    answers = tuple(Answer("layout", c.layout or "leaves", "if the head's columns are so") for c in possible[:4])
+    text = f"The {name_of(parts.head or parts.trees)} does not record how it was joined with the other parts."
+    return ranked[0].with_findings(Question("layout", text, answers)).source
+
+
+def _by_scores(choices: Sequence[Candidate], parts: Parts, options: ReadOptions) -> Source:
     sample, expect = options.sample, options.expect
     assert sample is not None and expect is not None
     failures: list[tuple[float, ParityError, Candidate]] = []
-    for choices in _likeliest_first(parts, options):
+    for group in _likeliest_first(choices, parts, options):
         matching, unreadable = [], []
-        for candidate in choices:
+        for candidate in group:
             try:
                 failure = expect_failure(candidate.source, sample, expect)
             except TreeLRError as error:  # the sample may lack a column that only this layout reads
@@ -63,76 +84,141 @@ def select_by_scores(parts: Parts, options: ReadOptions) -> Source:
         if not matching and not failures:
             raise unreadable[0]
         if matching:
-            chosen = _only(matching, "--expect")
-            source = chosen.source
+            chosen = _only(matching, choices, "--expect", options)
             if parts.owner is not None:
                 with suppress(TreeLRError):  # the scores suffice where the user's code cannot run on generated rows
-                    source = select_by_owner([chosen], parts.owner, sample)
-            checked_against = f"{source.checked_against}, and {counted(len(expect), 'score')} from your code (--expect)"
-            return _described(chosen, replace(source, checked_against=checked_against))
+                    owned = chosen.with_reference(parts.owner)
+                    distance_from_reference(owned.source, sample)
+                    chosen = owned
+            source = _described(chosen, "proved")
+            scores = f"{counted(len(expect), 'score')} from your code (--expect)"
+            return replace(source, checked_against=f"{source.checked_against}, and {scores}")
     _, error_of_nearest, nearest = min(failures, key=lambda failure: failure[0])
-    n_layouts = len({candidate.layout for _, _, candidate in failures if candidate.layout})
-    if n_layouts < 2:
-        raise error_of_nearest
-    raise ParityError(
-        f"{error_of_nearest} Of the {n_layouts} layouts tried, {nearest.layout!r} came nearest; "
-        "--layout states another."
-    )
+    message = error_of_nearest.message
+    if (n_layouts := len({candidate.layout for _, _, candidate in failures if candidate.layout})) > 1:
+        message += f" Of the {n_layouts} layouts tried, {nearest.layout!r} came nearest; --layout states another."
+    suspects = [question for question in nearest.questions if question.topic not in _TRIED and question.provable]
+    raise ParityError("\n".join([message, *(f"A possible cause: {question.text}" for question in suspects)]))
 
 
-def select_by_owner(choices: Sequence[Candidate], owner: object, sample: Sample | None) -> Source:
+def _by_owner(choices: Sequence[Candidate], parts: Parts, options: ReadOptions) -> Source:
     """The candidate that the user's code agrees with, or else the nearest, for parity to show the worst row."""
     distances, failures = {}, []
-    for candidate in choices:
+    for candidate in _with_every_answer(choices, parts, options):
+        owned = candidate.with_reference(parts.owner)
         try:
-            distances[candidate] = distance_from_reference(candidate.with_reference(owner), sample)
+            distances[owned] = distance_from_reference(owned.source, options.sample)
         except TreeLRError as error:
             failures.append(error)
     if not distances:
-        raise TreeLRError(f"{failures[0]} Or pass --data and --expect, with scores from your own code.")
+        raise TreeLRError(f"{failures[0].message} Or pass --data and --expect, with scores from your code.")
     matching = [candidate for candidate, distance in distances.items() if not distance]
-    chosen = _only(matching, name_of(owner)) if matching else min(distances, key=distances.__getitem__)
-    return _described(chosen, chosen.with_reference(owner))
+    matching = matching or [min(distances, key=distances.__getitem__)]
+    unprovable = _unprovable_by_code(matching[0].source)
+    return _described(_only(matching, choices, name_of(parts.owner), options, unprovable), "proved")
 
 
-def _likeliest_first(parts: Parts, options: ReadOptions) -> Iterator[list[Candidate]]:
-    """The candidates as the model stands, and then those in which the trees lost their missing value."""
+def _unprovable_by_code(source: Source) -> list[Finding]:
+    """The user's code runs on the installed libraries, and knows only what its object holds."""
+    topics = ("version", "side objects", "threshold")
+    return [finding for finding in source.findings if isinstance(finding, Question) and finding.topic in topics]
+
+
+def _needs_rows(code: object) -> Question:
+    text = f"{name_of(code)} is the reference model, and generated rows may miss values that it treats specially."
+    return Question("code", text, (Answer("data", "ROWS.csv", "with rows such as it is given, missing values too"),))
+
+
+def _with_every_answer(choices: Sequence[Candidate], parts: Parts, options: ReadOptions) -> list[Candidate]:
+    questions = {q.topic: q for candidate in choices for q in candidate.questions if q.topic in _TRIED}
+    if not questions:
+        return list(choices)
+    tried = []
+    for answers in product(*(question.answers for question in questions.values())):
+        tried += _answered(parts, options, {answer.option: answer.value for answer in answers})
+    return tried or list(choices)
+
+
+def _answered(parts: Parts, options: ReadOptions, answers: dict[str, Any]) -> list[Candidate]:
     try:
-        choices = candidates(parts, options)
-    except MissingUnrecorded:
-        choices = [choice for value in (np.nan, 0.0) for choice in candidates(parts, replace(options, missing=value))]
-    yield choices
-    source, trace = choices[0].source, choices[0].trace
-    ensembles = [source] if trace is None else [bound.ensemble for bound in trace.inputs.bound]
-    takes_missing = all(ensemble.absent == "missing" for ensemble in ensembles)
-    if options.sample is not None and options.missing is None and takes_missing and source.missing == "NaN":
-        numbers = options.sample.rows(source.scorer.columns, source.named).numbers[:10_000]
-        values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
-        common = values[np.argsort(-counts, kind="stable")[:_N_COMMON_VALUES]].tolist()
-        others: list[Candidate] = []
-        for value in dict.fromkeys([0.0, *common, *values[:1].tolist(), *values[-1:].tolist()]):
-            with suppress(TreeLRError):
-                others += candidates(parts, replace(options, missing=value))
-        yield others
+        return [replace(choice, tried=answers) for choice in candidates(parts, replace(options, **answers))]
+    except TreeLRError:  # the answer does not apply to this model
+        return []
 
 
-def _only(matching: Sequence[Candidate], proof: str) -> Candidate:
-    other = first_difference([candidate.source for candidate in matching])
-    if other is None:
-        return matching[0]
-    both = matching[0], matching[other]
-    if both[0].layout == both[1].layout:
-        flags = [f"--missing {candidate.missing:g}" for candidate in both]
-    else:
-        flags = [f"--layout {candidate.layout or 'leaves'!r}" for candidate in both]
-    raise TreeLRError(
-        f"Both {flags[0]} and {flags[1]} give the scores from {proof} on these rows, but they differ on others. "
-        "Pass more varied rows, or the option that is right."
-    )
+def _likeliest_first(choices: Sequence[Candidate], parts: Parts, options: ReadOptions) -> Iterator[list[Candidate]]:
+    """Each answer to the open questions. Then other answers, as the user's code may score otherwise than it trained."""
+    yield _with_every_answer(choices, parts, options)
+    source, sample = choices[0].source, options.sample
+    topics = {finding.topic for finding in source.findings}
+    values: dict[str, list[object]] = {}
+    if "missing" in topics and options.missing is None and sample is not None:
+        numbers = sample.rows(source.scorer.columns, source.named).numbers[:10_000]
+        distinct, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
+        common = distinct[np.argsort(-counts, kind="stable")[:_N_COMMON_VALUES]].tolist()
+        values["missing"] = list(dict.fromkeys([np.nan, 0.0, *common, *distinct[:1].tolist(), *distinct[-1:].tolist()]))
+    if "dtype" in topics and options.dtype is None:
+        values["dtype"] = ["float64", "float32"]
+    if "rounds" in topics and options.rounds is None:
+        values["rounds"] = ["best", "all"]
+    if values:
+        combinations = (dict(zip(values, answers, strict=True)) for answers in product(*values.values()))
+        yield [candidate for answers in combinations for candidate in _answered(parts, options, answers)]
 
 
-def _described(candidate: Candidate, source: Source) -> Source:
-    line = f"Layout: {candidate.layout}"
-    if candidate.layout is None or line in source.description:
+def _only(
+    matching: Sequence[Candidate],
+    choices: Sequence[Candidate],
+    proof: str,
+    options: ReadOptions,
+    unprovable: Sequence[Finding] = (),
+) -> Candidate:
+    """The first candidate, with its questions proved; but for those on which another that matches differs from it."""
+    chosen = matching[0]
+    findings: list[Finding] = []
+    for finding in chosen.source.findings:
+        if isinstance(finding, Fact):
+            findings.append(finding._replace(how="proved") if finding.topic in chosen.tried else finding)
+        elif finding.provable and finding not in unprovable:
+            findings.append(Fact(finding.topic, finding.assumed or "as read", "proved"))
+        else:
+            findings.append(finding)
+    undecided: dict[str, Question] = {}
+    for other in () if options.assume else matching[1:]:
+        differing = [name for name, value in other.tried.items() if repr(value) != repr(chosen.tried.get(name))]
+        if len(differing) + (other.layout != chosen.layout) > 1 and undecided:
+            continue
+        option = "layout" if other.layout != chosen.layout else differing[0] if differing else None
+        if option is None or option in undecided or not (option == "dtype" or differ(chosen.source, other.source)):
+            continue
+        values = [c.layout or "leaves" if option == "layout" else c.tried[option] for c in (chosen, other)]
+        text = (
+            f"Both {flags({option: values[0]})} and {flags({option: values[1]})} give the scores from {proof} on these "
+            "rows, but they differ on others. Pass more varied rows, or the option that is right."
+        )
+        asked = (q for candidate in choices for q in candidate.questions if q.topic == option)
+        answers = next(asked, Question("layout", "")).answers or tuple(
+            Answer(option, v, "if that is so") for v in values
+        )
+        undecided[option] = Question(option, text, answers, provable=False)  # type: ignore[arg-type]
+    return replace(chosen, source=replace(chosen.source, findings=(*findings, *undecided.values())))
+
+
+def _described(candidate: Candidate, how: str) -> Source:
+    source = candidate.source
+    if candidate.layout is None:
         return source
-    return replace(source, description=(*source.description, line))
+    fact = Fact("layout", candidate.layout, "stated" if how == "stated" else "proved")
+    line = f"Layout: {candidate.layout}"
+    return replace(source, description=(*source.description, line), findings=(fact, *source.findings))
+
+
+def _never_missing(source: Source, rows: Rows) -> list[str]:
+    """Scores prove only what the rows exercise, and code most often does something of its own with missing values."""
+    numeric, text = positions(source.scorer.columns)
+    has_missing = np.zeros(len(source.scorer.columns), np.bool_)
+    has_missing[numeric], has_missing[text] = np.isnan(rows.numbers).any(axis=0), (rows.text == "").any(axis=0)
+    names = [column.name for index, column in enumerate(source.scorer.columns) if not has_missing[index]]
+    if not names:
+        return []
+    return [f"no row of yours has a missing value in {listing(names, 50)}, so they do not show how your code fills one"]

@@ -2,6 +2,8 @@
 
 assembly.py       a traced model to a `Candidate`: fold it, and set up its reference
 heads.py          the last step: trees, a linear head, calibration, one-vs-rest
+calibration.py    a calibrator, as a link
+float_type.py     whether the steps compute in float32 or float64
 steps/            the transformers before it
 symbolic.py       a step's output, as functions of input columns and leaves
 derived.py        one such column, as an exact function of one input

@@ -1,9 +1,9 @@
 """From a traced model to a `Candidate`: its folded `Scorer`, and a reference that runs the user's objects."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from sklearn.pipeline import FeatureUnion
@@ -14,13 +14,21 @@ from treelr_export.model.columns import Rows, encode, positions
 from treelr_export.model.scorer import Scorer
 from treelr_export.readers.ensembles import is_ours
 from treelr_export.readers.ensembles.inputs import column_names
+from treelr_export.readers.facts import Finding, Question
 from treelr_export.readers.options import ReadOptions
-from treelr_export.readers.pipeline.fold import fold
-from treelr_export.readers.pipeline.heads import TreePart, probabilities_of, read_predictor
+from treelr_export.readers.pipeline.fold import TreePart, fold, probabilities_of
+from treelr_export.readers.pipeline.heads import read_predictor
 from treelr_export.readers.pipeline.input_columns import InputColumns, rows_for
-from treelr_export.readers.pipeline.introspect import end_of, is_library_part, is_trees, name_of, trees_in
+from treelr_export.readers.pipeline.introspect import (
+    end_of,
+    is_library_part,
+    is_trees,
+    name_of,
+    trees_in,
+    unsupported_step,
+)
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, Guard, ReferenceRows, SymbolicTable
-from treelr_export.readers.pipeline.trace import Assumption, Trace, checked_ensemble, require_fitted
+from treelr_export.readers.pipeline.trace import Trace, require_fitted
 from treelr_export.readers.source import ReferenceOutput, Source, run_on_rows, with_every_class
 
 BY_PARTS = "its parts, each run by its library"
@@ -33,18 +41,32 @@ class Candidate:
 
     source: Source
     trace: Trace | None = None  # None for bare trees
-    assumptions: tuple[Assumption, ...] = ()
     layout: str | None = None  # in the words of --layout; None where the model records it
     certain: bool = True  # stated by the user or recorded by the model, rather than tried
-    missing: float | None = None  # the option that it was read with
+    tried: Mapping[str, object] = field(default_factory=dict)  # the answers that it was read with, to test them
 
-    def with_reference(self, owner: Any) -> Source:
-        """The source, checked against the user's object that holds the parts."""
+    @property
+    def questions(self) -> list[Question]:
+        return [finding for finding in self.source.findings if isinstance(finding, Question)]
+
+    def with_findings(self, *findings: Finding) -> "Candidate":
+        return replace(self, source=replace(self.source, findings=(*self.source.findings, *findings)))
+
+    def with_reference(self, owner: Any) -> "Candidate":
+        """Checked against the user's object that holds the parts."""
         reference, trace = self.source.reference, self.trace
         assert isinstance(reference, PipelineReference) and trace is not None
         table = trace.input_table(sparse=_has_steps(trace) or _absent_is_missing(trace))
         reference = replace(reference, predict=_predictor(owner, table, trace, self.source.scorer))
-        return replace(self.source, reference=reference, checked_against=f"the {name_of(owner)}'s code")
+        source = replace(
+            self.source,
+            reference=reference,
+            checked_against=f"the {name_of(owner)}'s code",
+            runs_user_code=True,
+            predict_labels=_labeller(owner, table, trace, reference),
+            predict_as_given=reference.as_given,
+        )
+        return replace(self, source=source)
 
 
 def assemble_whole(model: Any, options: ReadOptions, *, traced: bool = False) -> Candidate:
@@ -54,9 +76,9 @@ def assemble_whole(model: Any, options: ReadOptions, *, traced: bool = False) ->
     if is_ours(model) and not traced:
         return Candidate(model._to_source())
     if is_trees(model) and not traced:
-        ensemble = checked_ensemble(model, None, options)
+        ensemble = options.ensemble(model)
         ensemble.require_scores()
-        return Candidate(ensemble, missing=options.missing)
+        return Candidate(ensemble)
     first, trace = end_of(model, 0), Trace(options, inputs_of(model, options))
     table = trace.input_table(sparse=not is_trees(first) or options.ensemble(first).absent == "missing")
     return assemble(model, table, trace, f"the {name_of(model)} itself")
@@ -65,8 +87,6 @@ def assemble_whole(model: Any, options: ReadOptions, *, traced: bool = False) ->
 def assemble(last: Any, table: SymbolicTable, trace: Trace, checked_against: str = BY_PARTS) -> Candidate:
     """Finish a trace with the part that predicts, `last`, and the table that it reads."""
     unfolded = read_predictor(last, table, trace)
-    if trace.options.float32:
-        trace.description["Steps: computed in float32, as the sample is"] = None
     scorer, kept = fold(unfolded, probabilities_of(unfolded, end_of(last, -1)), trace)
     inputs = trace.inputs
     reference = PipelineReference(
@@ -82,13 +102,31 @@ def assemble(last: Any, table: SymbolicTable, trace: Trace, checked_against: str
     missing = "; ".join(dict.fromkeys(bound.ensemble.missing for bound in inputs.bound))
     if missing != "NaN" and _has_steps(trace):
         missing += " (in what the steps give the trees)"
-    checked_against = BY_PARTS if trace.assumptions else checked_against
+    runs_stand_ins = any(finding.topic == "code" for finding in trace.findings)
     source = Source(
-        scorer, reference, tuple(trace.description), checked_against, trace.libraries, missing, inputs.named
+        scorer=scorer,
+        reference=reference,
+        description=tuple(trace.description),
+        checked_against=BY_PARTS if runs_stand_ins else checked_against,
+        libraries=trace.libraries,
+        missing=missing,
+        named=inputs.named,
+        absent=_absent(trace, scorer),
+        stored_zero_is_unclear=trace.options.sparse and any(b.ensemble.stored_zero_is_unclear for b in inputs.bound),
+        findings=tuple(dict.fromkeys(trace.findings)),
+        runs_user_code=bool(trace.user_code),
+        predict_labels=_labeller(last, table, trace, reference),
+        predict_as_given=reference.as_given,
     )
-    if _absent_is_missing(trace) and not trace.options.sparse:
-        source = replace(source, absent="unclear" if scorer.terms or _has_steps(trace) else "missing")
-    return Candidate(source, trace, tuple(trace.assumptions), missing=trace.options.missing)
+    return Candidate(source, trace)
+
+
+def _absent(trace: Trace, scorer: Scorer) -> Literal["zero", "missing", "unclear"]:
+    if not _absent_is_missing(trace) or (
+        trace.options.sparse and any(b.ensemble.sparse_forest for b in trace.inputs.bound)
+    ):
+        return "zero"
+    return "unclear" if scorer.terms or _has_steps(trace) else "missing"
 
 
 def inputs_of(part: Any, options: ReadOptions) -> InputColumns:
@@ -109,9 +147,7 @@ def inputs_of(part: Any, options: ReadOptions) -> InputColumns:
         return InputColumns(column_names(names, n_columns), named=names is not None)
     for trees in trees_in(first):  # a step that records nothing passes its input to the trees that it holds
         return inputs_of(trees, options)
-    raise TreeLRError(
-        f"The first step, {name_of(first)}, does not record its columns. Use scikit-learn's own steps, fitted."
-    )
+    raise unsupported_step(first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +165,7 @@ class PipelineReference:
 
     def __call__(self, rows: Rows) -> ReferenceOutput:
         size = max(_VALUES_AT_ONCE // max(self.widest, 1), 16)
-        outputs = [self._run(self._batch(rows[start : start + size])) for start in range(0, max(len(rows), 1), size)]
+        outputs = [self._run(self.batch(rows[start : start + size])) for start in range(0, max(len(rows), 1), size)]
         leaves = [output.leaves for output in outputs if output.leaves is not None]
         return ReferenceOutput(
             scores=np.concatenate([output.scores for output in outputs]),
@@ -138,7 +174,11 @@ class PipelineReference:
             routed=np.concatenate([output.routed for output in outputs]),
         )
 
-    def _batch(self, rows: Rows) -> ReferenceRows:
+    def as_given(self, X: Any, rows: Rows) -> Array:
+        scores = np.asarray(self.predict(replace(self.batch(rows), given=X))).reshape(len(rows), -1)
+        return with_every_class(scores, self.scorer)
+
+    def batch(self, rows: Rows) -> ReferenceRows:
         matrix = np.zeros((len(rows), self.n_inputs))
         matrix[:, self.kept] = encode(self.scorer.columns, rows)
         text = [self.kept[index] for index in positions(self.scorer.columns)[1]]
@@ -170,7 +210,9 @@ def leaves_of(bound: BoundEnsemble, batch: ReferenceRows) -> Ints:
 def _input_of(bound: BoundEnsemble, batch: ReferenceRows) -> Any:
     """An ensemble's input, from the user's steps."""
     ensemble, table = bound.ensemble, bound.table
-    return ensemble.native(rows_for(ensemble.scorer.columns, table, batch)) if table.is_input else table.run(batch)
+    if table.is_input and batch.given is None:
+        return ensemble.native(rows_for(ensemble.scorer.columns, table, batch))
+    return table.run(batch)
 
 
 def _predictor(model: Any, table: SymbolicTable, trace: Trace, scorer: Scorer) -> Callable[[ReferenceRows], Any]:
@@ -180,6 +222,18 @@ def _predictor(model: Any, table: SymbolicTable, trace: Trace, scorer: Scorer) -
     runnable = trace.runnable(model)
     method = "predict_proba" if scorer.classes is not None and hasattr(model, "predict_proba") else "predict"
     return lambda batch: getattr(runnable, method)(table.run(batch))
+
+
+def _labeller(
+    model: Any, table: SymbolicTable, trace: Trace, reference: PipelineReference
+) -> Callable[[Rows], Array] | None:
+    if reference.scorer.classes is None or not hasattr(model, "predict_proba") or not hasattr(model, "predict"):
+        return None
+    if is_trees(model):
+        bound = trace.inputs.bound[-1]
+        return lambda rows: np.asarray(bound.ensemble.estimator.predict(_input_of(bound, reference.batch(rows))))
+    runnable = trace.runnable(model)
+    return lambda rows: np.asarray(runnable.predict(table.run(reference.batch(rows))))
 
 
 def _passing(guards: Sequence[Guard], batch: ReferenceRows) -> Bools:

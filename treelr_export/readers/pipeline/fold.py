@@ -1,7 +1,7 @@
 """Fold a model into one Scorer on the input columns: weights of leaves into the leaves, and the rest into terms."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,14 +10,58 @@ from treelr_export.model.arrays import Dtype, Floats
 from treelr_export.model.columns import UNSEEN
 from treelr_export.model.evaluate import term_margins
 from treelr_export.model.forest import NO_INTERVAL, Forest, concat
-from treelr_export.model.link import Link
-from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
+from treelr_export.model.link import Affine, Link
+from treelr_export.model.scorer import CategoryTerm, ClassLabel, Decision, NumberTerm, Scorer, Term
 from treelr_export.readers.pipeline.derived import CategoryMap, ClippedLinear, Derived, Number, find_keys
-from treelr_export.readers.pipeline.heads import LinearPart, TreePart, UnfoldedModel
 from treelr_export.readers.pipeline.input_columns import InputColumns
+from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.pipeline.pullback import pull_back
-from treelr_export.readers.pipeline.symbolic import Block, BoundEnsemble, CategoryStates, width_of
+from treelr_export.readers.pipeline.symbolic import Block, BoundEnsemble, CategoryStates, Guard, SymbolicTable, width_of
 from treelr_export.readers.pipeline.trace import Trace
+
+
+@dataclass(frozen=True, eq=False)
+class LinearPart:
+    """A table times a head's weights, added to the margins from `first` on."""
+
+    table: SymbolicTable
+    weights: Floats  # (width, n)
+    first: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class TreePart:
+    """Trees that add their leaf values to the margins from `first` on."""
+
+    bound: BoundEnsemble
+    first: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class UnfoldedModel:
+    """A model before folding. `link` and `decision` take its margins to `predict_proba` and `decision_function`."""
+
+    parts: tuple[LinearPart | TreePart, ...]
+    bias: Floats
+    link: Link | None  # None where a classifier gives no probabilities
+    decision: Link | None
+    classes: tuple[ClassLabel, ...] | None
+    guards: tuple[Guard, ...]
+    label_rule: Decision | None = None
+
+
+def probabilities_of(unfolded: UnfoldedModel, model: object) -> Link:
+    if unfolded.link is None:
+        raise TreeLRError(
+            f"The {name_of(model)} gives no probabilities. Use a head that does, such as LogisticRegression or "
+            "SGDClassifier(loss='log_loss'), or wrap it in CalibratedClassifierCV."
+        )
+    return unfolded.link
+
+
+def positive_class(link: Link) -> Link:
+    """Only the second of two probabilities."""
+    return link[:-1] if link[-1:] == ("complement",) else (*link, Affine(np.array([[0.0], [1.0]]), np.zeros(1)))
 
 
 def fold(unfolded: UnfoldedModel, link: Link, trace: Trace) -> tuple[Scorer, list[int]]:
@@ -57,6 +101,7 @@ def fold(unfolded: UnfoldedModel, link: Link, trace: Trace) -> tuple[Scorer, lis
         classes=unfolded.classes,
         dtype="float32" if trace.options.float32 else _dtype(trace, terms),
         terms=tuple(terms),
+        decision=unfolded.label_rule,
     )
     return _without_dropped_columns(scorer, inputs)
 

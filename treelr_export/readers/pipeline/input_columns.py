@@ -13,6 +13,7 @@ from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.columns import Column, Rows, positions
 from treelr_export.readers.pipeline.derived import Number
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, ReferenceRows, SymbolicTable
+from treelr_export.readers.source import select_columns
 
 _EXACT_INTEGERS = 2**53
 
@@ -103,6 +104,8 @@ class InputColumns:
         """Some of the inputs, untouched. `for_trees` gives pandas categories where an ensemble was fitted on them."""
 
         def run(batch: ReferenceRows) -> Any:
+            if batch.given is not None:
+                return self._as_given(batch.given, columns)
             with np.errstate(over="ignore"):
                 numbers = batch.matrix[:, list(columns)].astype(np.float32 if float32 else np.float64)
             others = {
@@ -116,6 +119,13 @@ class InputColumns:
 
         blocks = tuple(Number(column) for column in columns)
         return SymbolicTable(blocks, run, sparse=(sparse and not self.named) or None, float32=float32, is_input=True)
+
+    def _as_given(self, X: Any, columns: Sequence[int]) -> Any:
+        if self.named and hasattr(X, "columns"):
+            return select_columns(X, [self.names[column] for column in columns])
+        if list(columns) == list(range(X.shape[1])):
+            return X
+        return X.iloc[:, list(columns)] if hasattr(X, "iloc") else X[:, list(columns)]
 
     def _native(self, numbers: Array, columns: Sequence[int], others: dict[int, Any], as_sparse: bool) -> Any:
         """The columns as the user's code would pass them: a frame, an array or a sparse matrix."""

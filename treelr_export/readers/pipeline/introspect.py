@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import Pipeline
@@ -28,6 +29,27 @@ _DATA_LIBRARIES = ("numpy", "pandas", "scipy", "polars", "pyarrow")
 
 def name_of(part: Any) -> str:
     return str(getattr(part, "__qualname__", None) or type(part).__name__) if callable(part) else type(part).__name__
+
+
+def full_name_of(part: Any) -> str:
+    """With its module, unless that is scikit-learn's or the user's script."""
+    module = str(getattr(part if callable(part) and hasattr(part, "__qualname__") else type(part), "__module__", ""))
+    return name_of(part) if module.partition(".")[0] in ("sklearn", "__main__", "") else f"{module}.{name_of(part)}"
+
+
+def unsupported_step(step: object) -> TreeLRError:
+    return TreeLRError(
+        f"The step {full_name_of(step)} is not supported: the graph takes steps that make each column from one input "
+        "column, by a monotone transform or a category encoding, or that give the leaves of one ensemble. Run it "
+        "before the model, and export the steps after it."
+    )
+
+
+def unsupported_estimator(model: object) -> TreeLRError:
+    return TreeLRError(
+        f"The model ends in {full_name_of(model)}, but only trees and linear models can be exported: alone, "
+        "calibrated, thresholded or one-vs-rest. End it in one of those, such as LogisticRegression."
+    )
 
 
 def library_of(part: Any) -> str:
@@ -74,7 +96,9 @@ def steps_of(pipeline: Pipeline) -> list[Any]:
 
 
 def members_of(part: Any) -> list[Any]:
-    """The fitted estimators of a calibration or one-vs-rest wrapper, which all read its input."""
+    """The fitted estimators of a calibration, threshold or one-vs-rest wrapper, which all read its input."""
+    if isinstance(part, FixedThresholdClassifier | TunedThresholdClassifierCV):
+        return [getattr(part, "estimator_", part.estimator)]
     if isinstance(part, CalibratedClassifierCV):
         return [fold.estimator for fold in getattr(part, "calibrated_classifiers_", ())]
     return list(getattr(part, "estimators_", ())) if isinstance(part, OneVsRestClassifier) else []

@@ -22,6 +22,7 @@ class ReferenceRows:
     matrix: Floats  # (n_rows, n_inputs), with text as codes
     text: dict[int, Array]  # the values of each text column
     leaves: "dict[BoundEnsemble, Array]" = field(default_factory=dict)  # the libraries' leaf ids, once they are known
+    given: Any = None  # the same rows in the user's container, to be passed on as they are
 
     def __len__(self) -> int:
         return len(self.matrix)

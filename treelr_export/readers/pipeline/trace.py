@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import sklearn
@@ -11,11 +11,13 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from treelr_export.errors import TreeLRError
+from treelr_export.inert import inert_name
 from treelr_export.readers.ensembles.common import unfitted
+from treelr_export.readers.facts import Answer, Finding, Question
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.derived import Number
 from treelr_export.readers.pipeline.input_columns import InputColumns
-from treelr_export.readers.pipeline.introspect import name_of
+from treelr_export.readers.pipeline.introspect import full_name_of, name_of
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, LeafStates, Lookup, SymbolicTable
 from treelr_export.readers.source import Ensemble
 
@@ -24,23 +26,14 @@ class LayoutMismatch(TreeLRError):
     """The parts do not fit together in the way that was tried."""
 
 
-class MissingUnrecorded(TreeLRError):
-    """The trees show that something other than NaN was missing in training, and nothing says what."""
-
-
-class Assumption(NamedTuple):
-    """Something that a conversion assumes, which only scores can prove."""
-
-    text: str
-    code: object = None  # the user's object or function, if the assumption is about that
-
-
 @dataclass(eq=False)
 class Trace:
     options: ReadOptions
     inputs: InputColumns
     description: dict[str, None] = field(default_factory=dict)  # a line for each part, in order
-    assumptions: list[Assumption] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    user_code: list[object] = field(default_factory=list)  # the user's steps that the reference runs
+    numeric_steps: list[object] = field(default_factory=list)  # the steps that read nothing but numbers from the inputs
     libraries: dict[str, str] = field(default_factory=dict)
     arithmetic: bool = False  # a step computes on the inputs, so the trees' input type no longer suffices
     widest_dense: int = 0  # the most columns that a step is given other than as a sparse matrix
@@ -53,7 +46,10 @@ class Trace:
         """Some of the inputs, or all. They are sparse only if the user's rows are, and `sparse` allows it."""
         columns = range(len(self.inputs.names)) if columns is None else columns
         sparse = sparse and self.options.sparse
-        return self.inputs.table(columns, sparse=sparse, float32=self.options.float32, for_trees=for_trees)
+        table = self.inputs.table(columns, sparse=sparse, float32=self.options.float32, for_trees=for_trees)
+        sample = self.options.sample
+        is_dense = sample is not None and sample.in_memory and not self.options.sparse
+        return replace(table, sparse=False) if is_dense else table
 
     def visit(self, part: Any, table: SymbolicTable) -> None:
         """Check that one of scikit-learn's steps or heads is fitted, and on as many columns as it is given."""
@@ -61,13 +57,15 @@ class Trace:
         require_width(part, getattr(part, "n_features_in_", table.width), table)
         self.libraries["scikit-learn"] = sklearn.__version__
         self._visited[id(part)] = part
+        if all(isinstance(block, Number) for block in table.blocks):
+            self.numeric_steps.append(part)
         self.widest_dense = max(self.widest_dense, 0 if table.sparse else table.width)
 
     def note(self, part: object, detail: str) -> None:
         self.description[f"{name_of(part)}: {detail}"] = None
 
     def ensemble(self, trees: object, table: SymbolicTable) -> Ensemble:
-        return checked_ensemble(trees, table.sparse, self.options)
+        return self.options.ensemble(trees, None if table.is_input else table.sparse)
 
     def bind(self, trees: object, table: SymbolicTable) -> BoundEnsemble:
         """Add trees that read `table` to the model."""
@@ -91,7 +89,10 @@ class Trace:
         self.inputs.bound.append(BoundEnsemble(ensemble, table, forest))
         self.description |= dict.fromkeys(ensemble.description)
         self.libraries |= ensemble.libraries
+        self.findings += ensemble.findings
         self._visited[id(trees)] = trees
+        if self.options.rounds is not None or self.options.missing is not None:
+            self.stand_in(trees, ensemble.estimator)
         return self.inputs.bound[-1]
 
     def leaves(self, trees: object, table: SymbolicTable) -> list[Lookup]:
@@ -115,17 +116,16 @@ class Trace:
             return model
 
 
-def checked_ensemble(trees: object, sparse: bool | None, options: ReadOptions) -> Ensemble:
-    """The trees with their rule for missing values. `sparse` is None where no step tells."""
-    ensemble = options.ensemble(trees, sparse)
-    if sparse is None and ensemble.missing_is_unrecorded:
-        raise MissingUnrecorded(
-            f"The {name_of(trees)} has splits that only tell a present value from an absent one, as when XGBoost "
-            "is fitted on sparse rows, where zeros are missing. It does not save that. Pass --missing 0 if it was "
-            "fitted on sparse rows, --missing with the value of missing= (nan by default) if not, or --data and "
-            "--expect with scores from your own code."
-        )
-    return ensemble
+def code_question(code: object, options: ReadOptions, *, could_predict: bool = True) -> Question:
+    """About a class or function that was not run. `could_predict` is False where running it would prove nothing."""
+    name = inert_name(code)
+    text = f"{full_name_of(code)} may do more than the parts that it holds show."
+    answers: tuple[Answer, ...] = ()
+    if name is not None and name.startswith("__main__."):  # which --trust cannot import
+        text += " It was defined in the training script, where treelr_export.to_onnx(model, X) can run it."
+    elif could_predict and not options.trust:
+        answers = (Answer("trust", True, "to run it as the reference model, if you trust the file; needs --data"),)
+    return Question("code", text, answers, assumed=f"{name_of(code)} scores as its parts do")
 
 
 def require_fitted(part: object) -> None:

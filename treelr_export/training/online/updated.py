@@ -30,9 +30,12 @@ class UpdatedModel:
         self.version = FORMAT_VERSION
         self.parts = parts
         self.expect, self.layout, self.missing = options.expect, options.layout, options.missing
+        self.stated = {name: getattr(options, name) for name in ("dtype", "rounds", "threshold", "ignore")}
         self.online_: LearnerState | None = None
         self.target_name_: str | None = None
-        self.sample_facts = sample and {f.name: getattr(sample, f.name) for f in fields(sample) if f.name != "rows"}
+        self.sample_facts = sample and {
+            f.name: getattr(sample, f.name) for f in fields(sample) if f.name not in ("rows", "given")
+        }
         self.sample_rows: dict[str, tuple[Array, Array]] = {}
 
         def recorded(columns: Sequence[Column], named: bool) -> Rows:
@@ -41,7 +44,7 @@ class UpdatedModel:
             self.sample_rows[_key(columns, named)] = rows.numbers, rows.text
             return rows
 
-        self._base = read_model(parts, replace(options, sample=sample and replace(sample, rows=recorded)))
+        self._base = self._read(replace(options, sample=sample and replace(sample, rows=recorded)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -49,17 +52,25 @@ class UpdatedModel:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state.get("version"))
         vars(self).update({name: value for name, value in state.items() if not name.startswith("_")})
+        if "stated" not in state:  # format version 1, whose steps compute in float32 only after a float32 sample
+            is_float32 = self.sample_facts and self.sample_facts.pop("float32")
+            self.stated = {"dtype": "float32" if is_float32 else "float64"}
 
     def _base_source(self) -> Source:
         """The model before any update."""
         if self._base is None:
             # Parts that were not vouched for when this file was loaded are inert, so reading them can run nothing.
             sample = Sample(self._saved_rows, **self.sample_facts) if self.sample_facts else None
-            self._base = read_model(self.parts, ReadOptions(sample, self.expect, self.layout, self.missing, trust=True))
+            self._base = self._read(
+                ReadOptions(sample, self.expect, self.layout, self.missing, trust=True, assume=True, **self.stated)
+            )
         return self._base
 
     def _to_source(self) -> Source:
-        return OnlineHead(self._base_source(), self.online_).to_source()
+        base = self._base_source()
+        updated = OnlineHead(base, self.online_).to_source()
+        kept = {name: getattr(base, name) for name in ("findings", "unused", "stored_zero_is_unclear", "input_dtype")}
+        return replace(updated, **kept, predict_labels=None, predict_as_given=None)  # those run the parts alone
 
     @property
     def classes_(self) -> Array:
@@ -77,6 +88,10 @@ class UpdatedModel:
                 "refuse, such as an unseen category. Score it with Predictor and the exported file."
             )
         return output.scores
+
+    def _read(self, options: ReadOptions) -> Source:
+        source = read_model(self.parts, options)
+        return options.with_sample_names(source) if self.version > 1 else source
 
     def _saved_rows(self, columns: Sequence[Column], named: bool) -> Rows:
         if (key := _key(columns, named)) not in self.sample_rows:

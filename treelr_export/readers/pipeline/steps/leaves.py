@@ -9,14 +9,19 @@ from sklearn.base import BaseEstimator
 from sklearn.ensemble import RandomTreesEmbedding
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-from treelr_export.errors import TreeLRError
 from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Array, Ints
 from treelr_export.model.forest import Forest
-from treelr_export.readers.pipeline.introspect import contents, is_library_part, is_trees, name_of, unwrap
+from treelr_export.readers.pipeline.introspect import (
+    contents,
+    is_library_part,
+    is_trees,
+    unsupported_step,
+    unwrap,
+)
 from treelr_export.readers.pipeline.steps.encoders import encode, ignoring_unknown, leaf_ids
 from treelr_export.readers.pipeline.symbolic import SymbolicTable
-from treelr_export.readers.pipeline.trace import Assumption, Trace
+from treelr_export.readers.pipeline.trace import Trace, code_question
 
 
 def embed(trees: RandomTreesEmbedding, table: SymbolicTable, trace: Trace) -> SymbolicTable:
@@ -36,10 +41,7 @@ def user_step(step: object, table: SymbolicTable, trace: Trace, next_step: BaseE
     trees = [part for part in parts if is_trees(part)]
     encoders = [part for part in parts if not is_trees(part)]
     if len(trees) != 1 or len(encoders) > 1 or not all(isinstance(part, OneHotEncoder) for part in encoders):
-        raise TreeLRError(
-            f"The step {name_of(code)} is code of your own, which cannot be turned into a graph unless it only gives "
-            "the leaves of one ensemble. Replace it with scikit-learn's steps, or run it before the model."
-        )
+        raise unsupported_step(code)
     ensemble = trace.ensemble(trees[0], table)
     encoder = encoders[0] if encoders else next_step
     tree_indices = trees_read_by(encoder, ensemble.scorer.forest) if isinstance(encoder, OneHotEncoder) else None
@@ -50,9 +52,10 @@ def user_step(step: object, table: SymbolicTable, trace: Trace, next_step: BaseE
     if encoders:
         trace.visit(encoder, result)
         result = replace(encode(encoder, result, trace), run=result.run)
+    if inert_name(code) is None and not is_library_part(getattr(code, "__self__", None)):  # as `trees.apply` is
+        trace.user_code.append(code)
     if inert_name(code) is not None:
-        assumption = f"the step {name_of(code)} is code of your own, which may do more than give the leaves"
-        trace.assumptions.append(Assumption(assumption, code))
+        trace.findings.append(code_question(code, trace.options))
 
         def apply_trees(X: ArrayLike) -> Array | sparse.spmatrix:
             ids = ensemble.apply(X)[:, slice(None) if tree_indices is None else tree_indices]

@@ -16,7 +16,7 @@ from sklearn.utils import get_tags
 
 from treelr_export._format import counted
 from treelr_export.errors import TreeLRError
-from treelr_export.readers.pipeline.introspect import is_library_part, name_of, steps_of, unwrap
+from treelr_export.readers.pipeline.introspect import is_library_part, steps_of, unsupported_step, unwrap
 from treelr_export.readers.pipeline.steps.encoders import encode
 from treelr_export.readers.pipeline.steps.imputers import impute, indicate
 from treelr_export.readers.pipeline.steps.leaves import embed, user_step
@@ -74,11 +74,7 @@ def transform(step: BaseEstimator, table: SymbolicTable, trace: Trace, next_step
 def _monotone_step(step: BaseEstimator, table: SymbolicTable, trace: Trace) -> SymbolicTable:
     monotone = scaler_transform(step, table)
     if monotone is None:
-        raise TreeLRError(
-            f"The step {name_of(step)} is not supported: only steps that make each column from one input column, "
-            "by a monotone transform or a category encoding, can be exported exactly. Run it before the model, and "
-            "export the steps after it."
-        )
+        raise unsupported_step(step)
     centres = isinstance(step, preprocessing.StandardScaler) and step.with_mean
     sparse = False if centres or isinstance(step, _ALWAYS_DENSE) else table.sparse
     guards = [table.finite(allow_nan=get_tags(step).input_tags.allow_nan)]

@@ -1,0 +1,112 @@
+"""What was saved beside a model's parts, by name. Numbers there may be fill values, codes or a head."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from numbers import Number
+from typing import NamedTuple
+
+import numpy as np
+
+from treelr_export._format import listing
+from treelr_export.errors import TreeLRError
+from treelr_export.readers.facts import Answer, Fact, Finding, Question
+from treelr_export.readers.files.sandbox import children_of, walk
+from treelr_export.readers.options import ReadOptions
+from treelr_export.readers.pipeline.introspect import is_data, is_library_part, name_of, parts_in
+
+_THRESHOLD_NAME = re.compile(r"thresh|cut_?off|(^|[._])thr($|[._])", re.IGNORECASE)
+
+
+class Entry(NamedTuple):
+    """A fitted part, or a value that holds none. Its name is the path to it, such as `meta.medians` or `2`."""
+
+    name: str
+    value: object
+    holders: tuple[object, ...]  # the containers and objects around it, from the outermost
+
+    @property
+    def is_threshold(self) -> bool:
+        is_probability = isinstance(self.value, float | np.floating) and 0 < self.value < 1
+        return bool(is_probability and _THRESHOLD_NAME.search(self.name))
+
+    def is_called(self, name: str) -> bool:
+        return f".{name}." in f".{self.name}."
+
+
+def entries_of(holder: object, prefix: str = "", holders: tuple[object, ...] = ()) -> Iterator[Entry]:
+    if is_library_part(holder) or any(holder is outer for outer in holders):
+        return
+    holders = (*holders, holder)
+    for key, value in _named_children(holder):
+        name = f"{prefix}{key}".replace(",", "_")
+        holds_threshold = isinstance(value, dict) and any(_THRESHOLD_NAME.search(str(inner)) for inner in value)
+        if not is_library_part(value) and not callable(value) and (parts_in(value) or holds_threshold):
+            yield from entries_of(value, f"{name}.", holders)
+        else:
+            yield Entry(name, value, holders)
+
+
+def split_ignored(entries: list[Entry], names: Collection[str]) -> tuple[list[Entry], list[Entry]]:
+    """The entries that are kept, and those that `--ignore` names."""
+    for name in names:
+        if not any(entry.is_called(name) for entry in entries):
+            known = f"It holds {listing([entry.name for entry in entries], 20)}." if entries else "Leave it out."
+            raise TreeLRError(f"--ignore names {name!r}, but the model holds nothing of that name. {known}")
+    is_ignored = [any(map(entry.is_called, names)) for entry in entries]
+    kept = [entry for entry, ignored in zip(entries, is_ignored, strict=True) if not ignored]
+    return kept, [entry for entry, ignored in zip(entries, is_ignored, strict=True) if ignored]
+
+
+def side_findings(unused: Collection[Entry], options: ReadOptions) -> Iterator[Finding]:
+    """What has to be settled about the entries that a candidate does not use."""
+    if options.ignore:
+        yield Fact("side objects", f"scoring does not use {listing(options.ignore)}", "stated")
+    for entry in unused:
+        if entry.is_threshold and options.threshold is None:
+            answers = (
+                Answer("threshold", float(entry.value), "if the positive class is predicted from that probability up"),  # type: ignore[arg-type]
+                Answer("ignore", entry.name, "if the most probable class is predicted"),
+            )
+            text = f"The model was saved with {entry.name!r} = {entry.value}."
+            yield Question("threshold", text, answers, provable=False)
+    doubtful = [e for e in unused if not e.is_threshold and (is_library_part(e.value) or holds_numbers(e.value))]
+    if doubtful:
+        names = [entry.name for entry in doubtful]
+        shown = listing([f"{entry.name!r} ({name_of(entry.value)})" for entry in doubtful], 12)
+        yield Question(
+            "side objects",
+            f"It also holds {shown}. If scoring uses any of that, as fill values, codes, a calibration or a head, the "
+            "graph would lack it: make it a step of a Pipeline.",
+            (Answer("ignore", ",".join(names), "if scoring uses none of it"),),
+            assumed=f"the scores do not depend on {listing(names)}",
+        )
+
+
+def holds_numbers(value: object) -> bool:
+    return next(constants_in(value, Number), None) is not None
+
+
+def constants_in(value: object, kind: type | tuple[type, ...]) -> Iterator[object]:
+    """The numbers or strings anywhere in a value, keys included, but not those inside fitted parts."""
+
+    def children(item: object) -> list[object]:
+        if is_library_part(item):
+            return []
+        if is_data(item) and not isinstance(item, np.generic):
+            array = np.asarray(getattr(item, "data", None) if hasattr(item, "nnz") else item)
+            return list(array.ravel()[:1000].tolist()) if array.ndim else []
+        return [*(item if isinstance(item, Mapping) else ()), *children_of(item)]
+
+    for item in walk([value], children):
+        yield from (child for child in children(item) if isinstance(child, kind) and not isinstance(child, bool))
+
+
+def _named_children(holder: object) -> Iterator[tuple[object, object]]:
+    if isinstance(holder, Mapping):
+        yield from holder.items()
+    elif isinstance(holder, list | tuple):
+        yield from zip(getattr(holder, "_fields", range(len(holder))), holder, strict=True)
+    else:
+        attributes = {id(value): name for name, value in getattr(holder, "__dict__", {}).items()}
+        for index, value in enumerate(children_of(holder)):
+            yield attributes.get(id(value), index), value
