@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from treelr_export.data.cells import Cells, any_true, matches
+from treelr_export.data.cells import Cells, any_true, is_number, matches, trimmed
 from treelr_export.data.column_names import numbered
 from treelr_export.data.dialect import Dialect
 from treelr_export.data.source import SourceFile
@@ -80,16 +80,19 @@ def _read_blocks(file: SourceFile, dialect: Dialect) -> Iterator[RowBlock]:
 
 
 def _refuse_totals(block: RowBlock, categories: Collection[Collection[str]]) -> None:
-    """A spreadsheet's last row may hold totals, which must not be read as data. A known category is no such mark."""
+    """A spreadsheet's last row may hold totals, which must not be read as data."""
     for column in block.columns[:2]:
         totals = np.asarray(matches(column, r"(?i)^\s*((grand )?totals?|sum):?\s*$"))
-        if len(totals) > 1 and totals[-1] and totals.sum() == 1:
-            mark = column[-1].as_py()
-            if not any(mark in known or mark.strip() in known for known in categories):
-                raise TreeLRError(
-                    f"Row {block.rows[-1]}, the last, is marked {mark!r}. Remove the totals. "
-                    "If the row is data, move it up, or save the table as Parquet."
-                )
+        if len(totals) < 2 or not totals[-1] or totals.sum() > 1:
+            continue
+        mark = column[-1].as_py()
+        filled = trimmed(pa.array([other[-1].as_py() for other in block.columns])).drop_null()
+        is_all_words = len(filled) > 1 and not any_true(is_number(filled))
+        if not is_all_words and not any(mark in known or mark.strip() in known for known in categories):
+            raise TreeLRError(
+                f"Row {block.rows[-1]}, the last, is marked {mark!r}. Remove the totals. "
+                "If the row is data, move it up, or save the table as Parquet."
+            )
 
 
 def _end_of_rows(data: bytes, separator: str) -> int:
