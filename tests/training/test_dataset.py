@@ -33,14 +33,14 @@ def test_says_how_it_read_each_column():
     assert read["row"] == ("left out", "numbers the rows")
     assert read["request"] == ("left out", "a different category in every row")
     assert read["fixed"] == ("left out", "the same in every row")
-    assert read["day"][1].startswith("dates; name it in --time")
+    assert read["day"][0] == "left out" and read["day"][1].startswith("dates; the latest rows hold too few")
     assert list(prepared.X) == ["hour", "position", "user_ctr", "times_seen", "device", "ad", "site", "mobile"]
 
 
 @pytest.mark.parametrize(
     "leak",
     [
-        [f"2024-01-01 10:{n // 60:02}:{n % 60:02}" if clicked else None for n, clicked in enumerate(CLICK)],
+        [f"order {n}" if clicked else None for n, clicked in enumerate(CLICK)],
         CLICK * np.linspace(1, 9, 600),
         np.where(CLICK, "paid", "none"),
     ],

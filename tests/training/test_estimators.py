@@ -170,6 +170,10 @@ def test_a_pickle_of_a_newer_format_is_refused():
         ({"subsample": 0}, "subsample is 0, but must be a number above 0 and at most 1"),
         ({"subsample": 1e-6}, "Sampling leaves 0 of 100 rows"),
         ({"held_out": 1}, "held_out is 1, but must be a number between 0 and 1"),
+        ({"learner": "nope"}, "learner is 'nope', but must be one of 'per-coordinate'"),
+        ({"online_rate": -3}, "online_rate is -3, but must be a number above 0"),
+        ({"n_jobs": "all"}, "n_jobs is 'all', but must be a number of threads"),
+        ({"keep": ["user"]}, "keep names the column 'user'"),
         ({"ids": ["user"]}, "ids names the column 'user', but X has only 'hour'"),
         ({"time": "device"}, "The time column 'device' is empty or not a time in 100 rows"),
         ({"trees": LogisticRegression()}, "trees=LogisticRegression is not a supported tree estimator"),
@@ -185,7 +189,7 @@ def test_a_bad_setting_is_named(settings, message):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(np.inf, "Column 'new' holds inf in row 0"), (pd.Timestamp("2024"), "Column 'new' holds dates or times")],
+    [(np.inf, "Column 'new' holds inf in row 0"), (pd.Timedelta(1, "h"), "Column 'new' holds dates or times")],
 )
 def test_a_bad_column_is_named(value, message):
     X, y = clicks(100)

@@ -1,12 +1,10 @@
 """From a table and a few options to features and a target, with a summary of how each column was read."""
 
-import os
 import re
 import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from datetime import date
 from decimal import Decimal
 from itertools import combinations
 
@@ -18,20 +16,22 @@ from sklearn.base import BaseEstimator
 
 from treelr_export._format import listing
 from treelr_export.data.column_names import find_columns, listed, numbered
+from treelr_export.data.source import TableLike
 from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
+from treelr_export.training.dates import time_order
 from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
-from treelr_export.training.features import MIN_CATEGORY_ROWS, as_frame, holds_text, time_order
+from treelr_export.training.features import MIN_CATEGORY_ROWS, as_frame, holds_text
+from treelr_export.training.ids import holds_long_ids
 from treelr_export.training.leaks import find_leaks
 from treelr_export.training.problem import Task, TrainingError, divide
-from treelr_export.training.target import TargetColumn, TaskOption, read_target
+from treelr_export.training.row_time import find_row_time
+from treelr_export.training.target import TargetColumn, TaskOption, missing_labels, read_target
 
 MIN_ROWS = 10
 TEST_FRACTION = 0.2
 MAX_TEST_ROWS = 100_000
-_DATE = r"\s*(\d{4}[-/]\d{1,2}[-/]\d{1,2}|\d{1,2}[./-]\d{1,2}[./-]\d{4})([ T,]|$)"
-_DATES_ADVICE = "dates; name it in --time, or give the hour and weekday as columns"
 _ROW_ID_NAME = re.compile(r"(?i:^|unnamed: 0|.*index.*|(.*[ _.-])?(id|key))|.*[a-z](Id|ID|Number)")
 
 
@@ -42,7 +42,7 @@ class TableOptions:
     target: str
     ids: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()  # features that are not to be taken for leaks, dates or row numbers
+    keep: tuple[str, ...] = ()  # features that are not to be taken for leaks, dates, long IDs or row numbers
     positive: str | None = None
     time: str | None = None
     task: TaskOption | None = None
@@ -115,25 +115,35 @@ class Prepared:
         return train, test
 
     def estimator(self, **parameters: object) -> BaseEstimator:
-        """An unfitted estimator for this table."""
+        """An unfitted estimator for this table, which has no more dates or IDs to find."""
         family = TreeLRRegressor if self.classes is None else TreeLRClassifier
-        return family(ids=list(self.ids) or None, time=self.time).set_params(**parameters)
+        return family(ids=list(self.ids) or None, time=self.time, keep=True).set_params(**parameters)
 
 
 def read_prepared(
-    path: str | os.PathLike[str],
+    rows: TableLike,
     options: TableOptions,
     *,
     header: bool | None = None,
+    subsample: float = 1.0,
+    seed: int = 0,
     progress: Callable[[float], None] | None = None,
 ) -> Prepared:
-    """Read a CSV or Parquet file. Dropped columns are not parsed, so they may hold anything."""
+    """Read a table, or the fraction `subsample` of its rows. Dropped columns are not parsed."""
     named = [options.target, *filter(None, [options.time])]
-    file = open_table(path, header=header, hints=[name for name in named if not name.lstrip("-").isdigit()])
-    options = options.resolved(file.names)
+    file = open_table(rows, header=header, hints=[name for name in named if not name.lstrip("-").isdigit()])
+    file, options = file.sampled(subsample, seed), options.resolved(file.names)
     times = [] if options.time is None else [options.time]
     labels = dict.fromkeys(options.ids, ())
-    return prepare(file.read(text=options.drop, labels=labels, times=times, progress=progress), options)
+    table = file.read(text=options.drop, labels=labels, times=times, progress=progress)
+    target = table[options.target]
+    if target.null_count and (target.type == pa.string() or options.target in options.keep):
+        # The reader took words such as None for missing values, but they may be classes.
+        as_typed = file.read([options.target], text=[options.target]).column(0)
+        if as_typed.type == pa.string():
+            labels_or_words = pc.coalesce(target.cast(pa.string()), pc.utf8_trim_whitespace(as_typed))
+            table = table.set_column(table.schema.get_field_index(options.target), options.target, labels_or_words)
+    return prepare(table, options)
 
 
 def prepare(table: pa.Table, options: TableOptions) -> Prepared:
@@ -146,7 +156,8 @@ def prepare(table: pa.Table, options: TableOptions) -> Prepared:
         table[name] if name == options.target else _normalize_text(table[name], name in options.ids) for name in used
     ]
     frame: pd.DataFrame = as_frame(pa.table(arrays, names=used))
-    has_target = frame[options.target].notna()
+    not_classes = _missing_labels(frame[options.target], options)
+    has_target = frame[options.target].notna() & ~frame[options.target].isin(not_classes)
     frame = (frame if has_target.all() else frame[has_target]).reset_index(drop=True)
     if len(frame) < MIN_ROWS:
         raise TrainingError(
@@ -154,15 +165,28 @@ def prepare(table: pa.Table, options: TableOptions) -> Prepared:
         )
     target_column = read_target(frame[options.target], options.target, kind=options.task, positive=options.positive)
     summaries = {name: ColumnSummary(name, "left out", "by --drop") for name in options.drop}
-    summaries[options.target] = _summarize_target(options.target, target_column, table.num_rows - len(frame))
+    n_skipped = table.num_rows - len(frame)
+    summaries[options.target] = _summarize_target(options.target, target_column, n_skipped, not_classes)
+    order = None
     if (time := options.time) is not None:
-        first, last = frame[time].iloc[time_order(frame[time], time)[[0, -1]]]
+        order = time_order(frame[time], time)
+        first, last = frame[time].iloc[order[[0, -1]]]
         summaries[time] = ColumnSummary(time, "time", f"{first} to {last}; orders the rows, and is not a feature")
     others = [name for name in names if name not in summaries]
-    summaries |= {name: _summarize(frame[name], name, options) for name in others}
-    features = [name for name in others if summaries[name].role != "left out"]
-    suspects = [name for name in others if name in features or summaries[name].detail.startswith("dates")]
-    _refuse_leaks(frame[[name for name in suspects if name not in options.keep]], target_column, options.target)
+    undeclared = {name: frame[name] for name in others if name not in options.keep + options.ids}
+    y = None if target_column.classes is None else target_column.y
+    detected = find_row_time(undeclared, y, n_splits=2, order=order)
+    for name, reason in detected.left_out.items():
+        summaries[name] = ColumnSummary(name, "left out", f"{reason} (--keep turns this off)")
+    if detected.column is not None:
+        time, frame[detected.column] = detected.column, detected.times
+        detail = f"{detected.description}; orders the rows, and is not a feature (--keep turns this off)"
+        summaries[time] = ColumnSummary(time, "time", detail)
+    long_ids = [name for name, values in undeclared.items() if name not in summaries and holds_long_ids(values, name)]
+    options = replace(options, ids=(*options.ids, *long_ids))
+    summaries |= {name: _summarize(frame[name], name, options) for name in others if name not in summaries}
+    features = [name for name in others if summaries[name].role not in ("left out", "time")]
+    _refuse_leaks(frame[[name for name in features if name not in options.keep]], target_column, options.target)
     if not features:
         why = "".join(f" {name!r}: {summaries[name].detail}." for name in others[:5])
         raise TrainingError(f"The table has no column to learn {options.target!r} from.{why} Add a feature.")
@@ -183,6 +207,12 @@ def _normalize_text(values: pa.ChunkedArray, is_id: bool) -> pa.ChunkedArray:
     return values
 
 
+def _missing_labels(target: pd.Series, options: TableOptions) -> list[str]:
+    if pd.api.types.infer_dtype(target) != "string":
+        return []
+    return [""] if options.target in options.keep else missing_labels(target.value_counts().to_dict(), options.positive)
+
+
 def _refuse_leaks(frame: pd.DataFrame, target_column: TargetColumn, target: str) -> None:
     if leaks := find_leaks(frame, target_column):
         columns = shlex.quote(",".join(leaks))
@@ -193,7 +223,7 @@ def _refuse_leaks(frame: pd.DataFrame, target_column: TargetColumn, target: str)
         )
 
 
-def _summarize_target(name: str, target_column: TargetColumn, n_skipped: int) -> ColumnSummary:
+def _summarize_target(name: str, target_column: TargetColumn, n_skipped: int, not_classes: list[str]) -> ColumnSummary:
     if target_column.classes is None:
         detail = f"regression on numbers from {target_column.y.min():g} to {target_column.y.max():g}"
     elif target_column.task == "binary":
@@ -201,6 +231,8 @@ def _summarize_target(name: str, target_column: TargetColumn, n_skipped: int) ->
         detail = f"positive is {positive!r} ({target_column.y.mean():.2%} of rows), against {negative!r}"
     else:
         detail = f"{len(target_column.classes)} classes: {listing(target_column.classes.tolist())}"
+    if markers := [label for label in not_classes if label]:
+        detail += f"; {listed(markers)} is missing (--keep {shlex.quote(name)} makes it a class)"
     if n_skipped:
         detail += f"; rows without one are skipped: {n_skipped:,}"
     return ColumnSummary(name, "target", detail)
@@ -209,8 +241,7 @@ def _summarize_target(name: str, target_column: TargetColumn, n_skipped: int) ->
 def _summarize(values: pd.Series, name: str, options: TableOptions) -> ColumnSummary:
     present = values.dropna()
     if len(present) and not isinstance(present.iloc[0], str | int | float | Decimal | np.number | np.bool_):
-        is_date = isinstance(present.iloc[0], date)
-        return ColumnSummary(name, "left out", _DATES_ADVICE if is_date else "neither numbers nor text")
+        return ColumnSummary(name, "left out", "neither numbers nor text")
     counts = present.value_counts(sort=False)
     counts = counts[counts > 0]
     is_id = name in options.ids
@@ -231,12 +262,9 @@ def _reason_to_drop(present: pd.Series, name: str, n_distinct: int, n_rows: int,
         return "empty"
     if n_distinct == 1 and len(present) == n_rows:
         return "the same in every row"
-    is_text = holds_text(present)
-    if is_text and not is_id and present.iloc[:1000].astype("str").str.match(_DATE).all():
-        return _DATES_ADVICE
     if n_distinct < n_rows:
         return None
-    if is_text or is_id:
+    if is_id or holds_text(present):
         return "a different category in every row"
     if present.dtype.kind in "iu":
         counts_up = n_rows >= 100 and present.max() - present.min() == n_rows - 1 and present.is_monotonic_increasing

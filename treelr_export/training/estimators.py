@@ -17,12 +17,13 @@ from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.readers.source import Source
 from treelr_export.training.convert import to_source
-from treelr_export.training.features import as_frame, checked_frame, checked_weights, column_index, time_order
+from treelr_export.training.features import as_frame, checked_frame, checked_weights
 from treelr_export.training.fitted import FORMAT_VERSION, Fitted
 from treelr_export.training.fitting import TrainingData, checked_settings, fit
 from treelr_export.training.online.mixin import PartialFitMixin
 from treelr_export.training.plan import StepCallback
 from treelr_export.training.problem import Task, TrainingError
+from treelr_export.training.roles import column_roles
 from treelr_export.training.search import HeadKind
 
 MAX_CLASSES = 300
@@ -40,6 +41,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         C: float | None = None,
         ids: Iterable[str | int] | None = None,
         time: str | int | None = None,
+        keep: Iterable[str | int] | Literal[True] | None = None,
         subsample: float = 1.0,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = 0,
@@ -50,6 +52,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         self.C = C
         self.ids = ids
         self.time = time
+        self.keep = keep
         self.subsample = subsample
         self.n_jobs = n_jobs
         self.random_state = random_state
@@ -101,7 +104,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
                 f"This {type(self).__name__} was saved in format {version!r}, but this treelr-export reads formats "
                 f"1 to {FORMAT_VERSION}. Upgrade treelr-export, or train the model again."
             )
-        self.__dict__.update(state)
+        self.__dict__.update({"keep": None} | state)  # format 1 has no `keep`
 
     def fit(
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: StepCallback | None = None
@@ -174,21 +177,15 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
 
         named = hasattr(self, "feature_names_in_")
         names = list(self.feature_names_in_) if named else [f"x{index}" for index in range(frame.shape[1])]
-        ids = set()
-        if self.ids is not None:
-            id_columns = [self.ids] if isinstance(self.ids, str | int) else self.ids
-            ids = {column_index("ids", column, names) for column in id_columns}
-        order = unused_column = None
-        if self.time is not None:
-            time = column_index("time", self.time, names)
-            order = time_order(frame.iloc[:, time], names[time])
-            if named:
-                del names[time]
-                frame = frame[names]
-                ids = {index - 1 if index > time else index for index in ids - {time}}
-            else:
-                unused_column = time
-        return TrainingData(frame, tuple(names), unused_column, task, labels, weights, order), ids
+        roles = column_roles(self, frame, names, None if task == "regression" else labels, weights)
+        self.ids_ = [name for name in names if name in roles.ids]
+        self.time_, self.left_out_ = roles.time, roles.left_out
+        if named:
+            names = [name for name in names if name not in roles.left_out]
+            frame = frame[names]
+        unused_columns = tuple(index for index, name in enumerate(names) if name in roles.left_out)
+        data = TrainingData(frame, tuple(names), unused_columns, task, labels, weights, roles.time_order)
+        return data, {names.index(name) for name in roles.ids}
 
     def _target(self, y: Array, weights: Floats) -> tuple[Task, Array]:
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
@@ -212,9 +209,13 @@ class TreeLRClassifier(ClassifierMixin, PartialFitMixin, _TreeLR):  # type: igno
     C : float, optional
         The inverse of the head's regularization strength, as in `LogisticRegression`. By default it is tuned.
     ids : list of str or int, optional
-        Names or positions of numeric columns to treat as categories. Text and category columns always are.
+        Names or positions of numeric columns to treat as categories. Text and category columns always are, and so are
+        integer IDs that are too long for float32.
     time : str or int, optional
         The name or position of a column that orders the rows. Validation then uses the latest. It is not a feature.
+        By default it is found among the columns of dates, all of which are left out.
+    keep : list of str or int, or True, optional
+        Columns to use as they are, though they look like dates or long IDs. True keeps every column.
     subsample : float, default=1.0
         The fraction of rows to learn from.
     negative_rate : float, default=1.0
@@ -235,6 +236,12 @@ class TreeLRClassifier(ClassifierMixin, PartialFitMixin, _TreeLR):  # type: igno
     validation_ : dict of str to float
         Normalized entropy on the validation rows: of the model under "trees + LR", and under "trees alone" and
         "LR alone" of its parts, where the search fitted them. NaN for the textbook head, which is not validated.
+    time_ : str or None
+        The column whose latest rows were validated on, or None for random folds.
+    left_out_ : dict of str to str
+        The columns of dates, which are not features, each with the reason.
+    ids_ : list of str
+        The columns in `ids`, and those found to hold long IDs.
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         Only if X had column names.
@@ -266,6 +273,7 @@ class TreeLRClassifier(ClassifierMixin, PartialFitMixin, _TreeLR):  # type: igno
         C: float | None = None,
         ids: Iterable[str | int] | None = None,
         time: str | int | None = None,
+        keep: Iterable[str | int] | Literal[True] | None = None,
         subsample: float = 1.0,
         negative_rate: float = 1.0,
         learner: str = "per-coordinate",
@@ -273,7 +281,7 @@ class TreeLRClassifier(ClassifierMixin, PartialFitMixin, _TreeLR):  # type: igno
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
-        super().__init__(trees, head=head, held_out=held_out, C=C, ids=ids, time=time, subsample=subsample)
+        super().__init__(trees, head=head, held_out=held_out, C=C, ids=ids, time=time, keep=keep, subsample=subsample)
         self.negative_rate = negative_rate
         self.learner = learner
         self.online_rate = online_rate
@@ -355,9 +363,13 @@ class TreeLRRegressor(RegressorMixin, _TreeLR):  # type: ignore[misc]
     C : float, optional
         The inverse of the head's regularization strength: `1 / alpha` of `Ridge`. By default it is tuned.
     ids : list of str or int, optional
-        Names or positions of numeric columns to treat as categories. Text and category columns always are.
+        Names or positions of numeric columns to treat as categories. Text and category columns always are, and so are
+        integer IDs that are too long for float32.
     time : str or int, optional
         The name or position of a column that orders the rows. Validation then uses the latest. It is not a feature.
+        By default it is found among the columns of dates, all of which are left out.
+    keep : list of str or int, or True, optional
+        Columns to use as they are, though they look like dates or long IDs. True keeps every column.
     subsample : float, default=1.0
         The fraction of rows to learn from.
     n_jobs : int, optional
@@ -369,7 +381,7 @@ class TreeLRRegressor(RegressorMixin, _TreeLR):  # type: ignore[misc]
     ----------
     validation_ : dict of str to float
         Root mean squared error on the validation rows, with the same keys as for `TreeLRClassifier`.
-    n_features_in_, feature_names_in_, target_name_, model_
+    time_, left_out_, ids_, n_features_in_, feature_names_in_, target_name_, model_
         As for `TreeLRClassifier`.
 
     Examples

@@ -79,8 +79,8 @@ def holds_text(values: pd.Series) -> bool:
         return True
     if values.dtype.kind in "mM":
         raise TrainingError(
-            f"Column {str(values.name)!r} holds dates or times. Name it as time=, drop it, or turn it into numbers "
-            "such as the hour and the weekday."
+            f"Column {str(values.name)!r} holds dates or times, which cannot be a feature. Drop it, or turn it into "
+            "numbers such as the hour and the weekday."
         )
     if values.dtype.kind in "fiubc" or not any(isinstance(value, str) for value in values):
         return False
@@ -120,18 +120,3 @@ def _learn_categories(values: Array) -> tuple[tuple[str, ...], Array]:
     codes = np.where(categories == "", np.nan, UNSEEN)
     codes[common] = np.arange(len(common))
     return tuple(categories[common].tolist()), codes[raw_codes]
-
-
-def time_order(values: pd.Series, name: str) -> Ints:
-    """The rows from earliest to latest, given a pandas column of numbers, timestamps or ISO 8601 text."""
-    values = values.astype(object).infer_objects() if values.dtype.kind == "O" else values
-    if values.dtype.kind == "O":
-        values = pd.to_datetime(values, format="ISO8601", utc=True, errors="coerce")
-    if len(missing := np.flatnonzero(values.isna())):
-        raise TrainingError(
-            f"The time column {name!r} is empty or not a time in {len(missing):,} rows, first in row {missing[0]}. "
-            "Give every row a number, a timestamp, or a date such as 2024-01-31."
-        )
-    if values.min() == values.max():
-        raise TrainingError(f"The time column {name!r} has one value, so no rows are the latest. Leave it out.")
-    return np.asarray(values.argsort(kind="stable"), np.int64)

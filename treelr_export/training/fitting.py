@@ -18,6 +18,7 @@ from treelr_export.training.encoding import with_sorted_categories
 from treelr_export.training.features import learn_columns
 from treelr_export.training.fitted import Fitted
 from treelr_export.training.metrics import entropy, ratio
+from treelr_export.training.online.learners import DEFAULT_LEARNER, LEARNERS
 from treelr_export.training.plan import StepCallback, fit_plans
 from treelr_export.training.problem import Problem, Target, Task, TrainingError
 from treelr_export.training.search import MODEL, HeadKind, Search, Settings
@@ -28,7 +29,7 @@ from treelr_export.training.user_trees import UserTrees
 class TrainingData:
     frame: pd.DataFrame
     names: tuple[str, ...]
-    unused_column: int | None  # an array's time column, which stays so that the others keep their positions
+    unused_columns: tuple[int, ...]  # an array's dates, which stay so that the others keep their positions
     task: Task
     y: Array  # class indices or values
     weights: Floats
@@ -84,6 +85,13 @@ def checked_settings(estimator: BaseEstimator, task: Task, ids: Iterable[int]) -
         _check_number("held_out", estimator.held_out, "between 0 and 1", math.nextafter(1, 0))
     if estimator.C is not None:
         _check_number("C", estimator.C, "above 0", 1e300)
+    if estimator.n_jobs is not None and not isinstance(estimator.n_jobs, int | np.integer):
+        raise TrainingError(f"n_jobs is {estimator.n_jobs!r}, but must be a number of threads, or None for every core.")
+    learner = getattr(estimator, "learner", DEFAULT_LEARNER)
+    if not isinstance(learner, str) or learner not in LEARNERS:
+        raise TrainingError(f"learner is {learner!r}, but must be one of {', '.join(map(repr, LEARNERS))}.")
+    if getattr(estimator, "online_rate", None) is not None:
+        _check_number("online_rate", estimator.online_rate, "above 0 and at most 1000", 1000)
     if negative_rate < 1 and task != "binary":
         raise TrainingError("negative_rate needs a target of two classes. Use subsample instead.")
     n_threads = effective_n_jobs(estimator.n_jobs) if estimator.n_jobs else 0
@@ -129,9 +137,9 @@ def _problem(data: TrainingData, settings: Settings) -> Problem:
     else:
         target = Target(data.task, y, weights, n_margins=1 if data.task == "binary" else int(y.max()) + 1, raw_y=y)
     columns, matrix = learn_columns(data.frame, data.names, settings.ids, rows)
-    features = tuple(index for index in range(len(columns)) if index != data.unused_column)
+    features = tuple(index for index in range(len(columns)) if index not in data.unused_columns)
     if not features:
-        raise TrainingError("There is no column to learn from besides the time. Add at least one feature.")
+        raise TrainingError("There is no column to learn from besides dates. Add a feature, or name one in keep.")
     timed = data.time_order is not None
     problem = Problem(columns, matrix, np.arange(len(rows)), target, features, timed, settings.seed, settings.n_threads)
     return with_sorted_categories(problem, problem.stages(settings.held_out)[0])

@@ -36,7 +36,8 @@ class TrainingRun:
 
     def __str__(self) -> str:
         summaries = [(summary.column, summary.role, summary.detail) for summary in self.columns]
-        test_rows = f"the latest {self.n_test_rows:,} rows" if self.time else f"{self.n_test_rows:,} random rows"
+        n_test = f"{self.n_test_rows:,}"
+        test_rows = f"the latest {n_test} rows by {self.time!r}" if self.time else f"{n_test} random rows"
         keys = list(next(iter(self.held_out.values())))
         rows = [[name, *(self._formatted(values[key]) for key in keys)] for name, values in self.held_out.items()]
         lines = [
@@ -113,7 +114,8 @@ def check_replaceable(path: Path, graph: Path) -> None:
 
 def _test_metrics(y: Array, scores: dict[str, Floats], task: str) -> dict[str, dict[str, float | None]]:
     if len(scores) < 3:  # with trees="none" or head="none", the model is one of its parts alone
-        scores[LINEAR if len(scores) == 1 else TREES] = scores.pop(MODEL)
+        part = LINEAR if len(scores) == 1 else TREES
+        scores[part] = scores.pop(MODEL)
     names = [name for name in (MODEL, TREES, LINEAR) if name in scores]
     if task == "regression":
         return {name: metrics.measure_regression(y, scores[name]) for name in names}

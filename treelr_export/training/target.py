@@ -1,7 +1,7 @@
 """A table's target column as classes or values."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from treelr_export.data.column_names import listed
+from treelr_export.data.values import MISSING
 from treelr_export.model.arrays import Array, Ints
 from treelr_export.training.problem import Task, TrainingError
 
@@ -16,6 +17,9 @@ TaskOption: TypeAlias = Literal["classification", "regression"]
 
 MAX_INTEGER_CLASSES = 20  # whole numbers with no more distinct values than this are classes
 _BOOLEANS = {"true": "1", "false": "0"}
+_NEVER_WORDS = ("?", "#N/A", "<NA>", "NaN", "nan", "NAN", "-nan", "\\N")  # only programs write these, for no value
+_ANSWERS = ({"yes", "no"}, {"y", "n"}, {"t", "f"}, {"good", "bad"}, {"positive", "negative"}, {"pos", "neg"})
+_MIN_THIRD_CLASS_FRACTION = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +77,26 @@ def read_target(
     return TargetColumn("binary" if len(classes) == 2 else "multiclass", y, classes)
 
 
+def missing_labels(counts: Mapping[str, int], positive: str | None = None) -> list[str]:
+    """Which labels of a text target, given with their counts, mean that the row has none.
+
+    A word such as None or NA is a class, unless the other labels are numbers or a pair such as yes and no. Beside any
+    other pair, NA or NULL in a few rows is missing too.
+
+    Examples
+    --------
+    >>> missing_labels({"None": 5, "Mild": 5, "Severe": 5}), missing_labels({"NA": 5, "yes": 5, "no": 5})
+    ([], ['NA'])
+    """
+    markers = [label for label in counts if label.strip() in MISSING and label != positive]
+    others = {_normalized(label) for label in counts if label not in markers}
+    are_numbers = len(others) > 1 and pd.to_numeric(pd.Series(list(others)), errors="coerce").notna().all()
+    if are_numbers or others in _ANSWERS:
+        return markers
+    few = _MIN_THIRD_CLASS_FRACTION * sum(counts.values()) if len(others) == 2 else 0
+    return [label for label in markers if label in ("", *_NEVER_WORDS) or (label != "None" and counts[label] < few)]
+
+
 def class_indices(column: Array, classes: Array | Sequence[Any]) -> Ints:
     """Each label's index in `classes`, however it is spelled. The class "not X" takes every label but X."""
     known = np.asarray(classes).tolist()
@@ -83,7 +107,7 @@ def class_indices(column: Array, classes: Array | Sequence[Any]) -> Ints:
     if (codes < 0).any():
         unmatched.append("")  # a missing label
     for value in unmatched:
-        if not (has_rest and _normalized(value)):
+        if not (has_rest and _normalized(value)) or str(value).strip() in _NEVER_WORDS:
             raise TrainingError(
                 f"The target holds {str(value)[:60]!r}, but the model's classes are {listed(list(map(str, known)))}. "
                 "Fix or remove those rows."

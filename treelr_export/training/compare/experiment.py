@@ -19,8 +19,8 @@ from treelr_export.training.compare.importance import gain_fractions, importance
 from treelr_export.training.compare.model_specs import TREES_ALONE, ModelSpec, model_specs, sweep_rounds, sweep_trees
 from treelr_export.training.compare.result import Ablation, Comparison, Latency, ModelResult, SweepPoint
 from treelr_export.training.dataset import Prepared
+from treelr_export.training.dates import time_order
 from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
-from treelr_export.training.features import time_order
 from treelr_export.training.online.replay import Replay, replay
 from treelr_export.training.plan import StepCallback
 from treelr_export.training.problem import divide
