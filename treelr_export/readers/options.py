@@ -93,7 +93,14 @@ class ReadOptions:
             sparse = self.sparse
         key = id(trees), sparse, repr((self.missing, self.rounds))
         if key not in self._ensembles:
-            self._ensembles[key] = trees, read_ensemble(trees, missing=self.missing, sparse=sparse, rounds=self.rounds)
+            frame = self.sample.given if self.sample and hasattr(self.sample.given, "select_dtypes") else None
+            categories = None if frame is None else list(map(str, frame.select_dtypes("category").columns))
+            self._ensembles[key] = (
+                trees,
+                read_ensemble(
+                    trees, missing=self.missing, sparse=sparse, rounds=self.rounds, category_columns=categories
+                ),
+            )
         return self._ensembles[key][1]
 
 

@@ -79,7 +79,7 @@ def test_a_wrapper_stops_at_the_best_round_and_a_booster_does_not():
     model.fit(X[:200], target(X, 3)[:200], eval_set=[(X[200:], target(X, 3)[200:])], verbose=False)
     wrapper, booster = assert_same_as_user(model, X), assert_exact(model.get_booster(), X)
     assert booster.scorer.forest.n_trees == wrapper.scorer.forest.n_trees + 12
-    assert "12 more left out by early stopping" in wrapper.description[0] and "all rounds" in booster.description[0]
+    assert "up to the best" in wrapper.findings[-1].answer and isinstance(booster.findings[-1], Question)
 
 
 def test_zeros_are_missing_in_sparse_rows():

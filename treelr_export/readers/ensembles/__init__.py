@@ -9,13 +9,15 @@ inputs.py, thresholds.py, common.py                   what the readers share
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal, TypeAlias
 
 from treelr_export.errors import TreeLRError, damaged
+from treelr_export.readers.facts import Fact
 from treelr_export.readers.source import Ensemble
 
 Rounds: TypeAlias = Literal["best", "all"] | int
@@ -43,23 +45,50 @@ def is_ensemble(obj: object) -> bool:
 
 
 def read_ensemble(
-    obj: Any, *, missing: float | None = None, sparse: bool | None = None, rounds: Rounds | None = None
+    obj: Any,
+    *,
+    missing: float | None = None,
+    sparse: bool | None = None,
+    rounds: Rounds | None = None,
+    category_columns: Collection[str] | None = None,
 ) -> Ensemble:
     """Read and check fitted trees. Nothing is predicted until their arrays are known to be sound.
 
-    Only XGBoost needs the options, because it saves neither: `missing` is the value that stood for a missing one
-    in training, and `sparse` says that the rows are sparse, so that zeros are missing, or is None if unknown.
+    The options are what a library does not save. For XGBoost, `missing` is the value that stood for a missing one in
+    training, and `sparse` says whether the rows are sparse, or is None if that is unknown. For LightGBM,
+    `category_columns` names the pandas categories among the user's rows.
     """
     reader, name = "trained" if is_ours(obj) else _reader(obj), type(obj).__name__
     if reader is None:
         raise TreeLRError(f"{name} is not a supported tree model. Use scikit-learn, XGBoost, LightGBM or CatBoost.")
     if reader not in ("xgboost", "trained") and missing is not None and not math.isnan(missing):
         raise TreeLRError(f"--missing is for XGBoost, but {name} records what it takes for missing. Leave it out.")
-    options = {"missing": missing, "sparse": sparse} if reader == "xgboost" else {}
+    options: dict[str, dict[str, object]] = {
+        "xgboost": {"missing": missing, "sparse": sparse, "stops_at_best": rounds is not None},
+        "lightgbm": {"category_columns": category_columns},
+    }
     module = import_module(f"{__name__}.{reader}")
     with reading(name):
-        ensemble: Ensemble = module.read(obj, **options)
-    return ensemble if ensemble.estimator is not None else replace(ensemble, estimator=obj)
+        stated = None
+        if rounds is not None:
+            obj, stated = _with_rounds(obj, rounds, module)
+        ensemble: Ensemble = module.read(obj, **options.get(reader, {}))
+    findings = ensemble.findings if stated is None else (*ensemble.findings, stated)
+    return replace(ensemble, findings=findings, estimator=obj if ensemble.estimator is None else ensemble.estimator)
+
+
+def _with_rounds(obj: Any, rounds: Rounds, reader: ModuleType) -> tuple[Any, Fact]:
+    """A copy that predicts with these rounds. A reader's `count_rounds` gives all that a model holds, and the best."""
+    name = type(obj).__name__
+    n_rounds, n_best = reader.count_rounds(obj) if hasattr(reader, "count_rounds") else (None, None)
+    if n_rounds is None:
+        raise TreeLRError(f"--rounds is for boosted trees, but {name} has no rounds to choose from. Leave it out.")
+    wanted = n_rounds if rounds == "all" else n_best if rounds == "best" else rounds
+    if wanted is None:
+        raise TreeLRError(f"The {name} records no best round. Pass --rounds a number, or leave it out to use all.")
+    if wanted > n_rounds:
+        raise TreeLRError(f"--rounds is {wanted:,}, but the {name} holds {n_rounds:,}. Pass that many or fewer.")
+    return reader.first_rounds(obj, wanted), Fact("rounds", f"{wanted:,} of {n_rounds:,}", "stated")
 
 
 def is_ours(obj: object) -> bool:

@@ -13,7 +13,7 @@ from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
 from treelr_export.model.forest import Feature, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Branches, Link
-from treelr_export.model.scorer import Scorer
+from treelr_export.model.scorer import Decision, Scorer
 from treelr_export.readers.ensembles.common import (
     MULTI_LABEL,
     by_row,
@@ -27,6 +27,7 @@ from treelr_export.readers.ensembles.common import (
 )
 from treelr_export.readers.ensembles.inputs import EnsembleInputs, column_names, every_row
 from treelr_export.readers.ensembles.thresholds import float32_at_most, to_float32
+from treelr_export.readers.facts import Fact
 from treelr_export.readers.source import Ensemble
 
 # Each loss to its link and CatBoost's name for that prediction. Any other predicts the raw sum.
@@ -72,6 +73,9 @@ def read(model: catboost.CatBoost) -> Ensemble:
     elif is_classifier:
         needs_head = f"its loss {loss} is not supported"
 
+    threshold = float(saved["model_info"].get("binclass_probability_threshold", 0.5))
+    decision = Decision(threshold, inclusive=False) if link == LOGISTIC and threshold != 0.5 else None
+
     def apply(X: ArrayLike) -> Ints:
         return leaves_by_row(model.calc_leaf_indexes(X, thread_count=1), X)
 
@@ -79,7 +83,9 @@ def read(model: catboost.CatBoost) -> Ensemble:
         return by_row(catboost.CatBoost.predict(model, X, prediction_type=prediction_type, thread_count=1), X)
 
     return Ensemble(
-        scorer=Scorer(inputs.columns, forest, np.zeros(forest.width) + (bias or 0), link, classes, "float32"),
+        scorer=Scorer(
+            inputs.columns, forest, np.zeros(forest.width) + (bias or 0), link, classes, "float32", (), decision
+        ),
         native=inputs.native,
         apply=apply,
         predict=predict,
@@ -89,7 +95,21 @@ def read(model: catboost.CatBoost) -> Ensemble:
         libraries={"catboost": catboost.__version__},
         named=inputs.named,
         needs_head=needs_head,
+        findings=(Fact("threshold", f"{threshold:.6g}, of the CatBoost model", "recorded"),) if decision else (),
     )
+
+
+def count_rounds(model: catboost.CatBoost) -> tuple[int, int | None]:
+    if not model.is_fitted():
+        raise unfitted(model)
+    best = model.get_best_iteration()
+    return model.tree_count_, None if best is None else best + 1
+
+
+def first_rounds(model: catboost.CatBoost, n_rounds: int) -> catboost.CatBoost:
+    shorter = model.copy()
+    shorter.shrink(n_rounds)
+    return shorter
 
 
 def _inputs(model: catboost.CatBoost) -> EnsembleInputs:

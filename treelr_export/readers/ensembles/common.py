@@ -33,13 +33,13 @@ def check_columns(n_columns: int) -> int:
     return n_columns
 
 
-def describe(model: object, forest: Forest, *notes: str) -> tuple[str]:
+def describe(model: object, forest: Forest) -> tuple[str]:
     """A line such as "XGBClassifier: 100 trees, depth 6"."""
     name = type(model).__name__
     if name == "Booster":
         name = f"{type(model).__module__.partition('.')[0]}.Booster"
     trees = counted(forest.n_trees, "tree")
-    return (", ".join([f"{name}: {trees}", f"depth {len(forest.levels)}", *notes]),)
+    return (f"{name}: {trees}, depth {len(forest.levels)}",)
 
 
 def major_minor(library: ModuleType) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """LightGBM's Booster and its scikit-learn wrappers, read from the text form: the JSON one misprints infinity."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,11 +41,8 @@ _LINKS: dict[str, Link] = {
 _CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
 
 
-def read(model: Any) -> Ensemble:
-    is_booster = isinstance(model, lightgbm.Booster)
-    if not is_booster and not model.__sklearn_is_fitted__():
-        raise unfitted(model)
-    booster = model if is_booster else model.booster_
+def read(model: Any, *, category_columns: Collection[str] | None = None) -> Ensemble:
+    booster, is_booster = _booster(model), isinstance(model, lightgbm.Booster)
     text, _, trailer = booster.model_to_string().partition("\nend of trees\n")  # up to the best round, like `predict`
     header, *blocks = (_fields(block) for block in text.split("\nTree="))
     check_size(sum(2 * int(block["num_leaves"]) - 1 for block in blocks))
@@ -52,7 +50,7 @@ def read(model: Any) -> Ensemble:
     require(
         n_margins == int(header["num_class"]) > 0 and len(blocks) % n_margins == 0, "its trees do not fit its classes"
     )
-    inputs = read_inputs(header, trailer, booster.pandas_categorical or [])
+    inputs = read_inputs(header, trailer, booster.pandas_categorical or [], category_columns)
     weight = n_margins / len(blocks) if blocks and "average_output" in header else 1.0
     forest = _forest(blocks, inputs, n_margins, weight)
     classes, link, needs_head = _outputs(model, header.get("objective", "custom"), n_margins)
@@ -85,6 +83,29 @@ def read(model: Any) -> Ensemble:
         rounds_integer_arrays=True,
         sparse_forest=_on_stored_values(forest),
     )
+
+
+def count_rounds(model: Any) -> tuple[int, int | None]:
+    booster = _booster(model)
+    return booster.current_iteration(), booster.best_iteration if booster.best_iteration > 0 else None
+
+
+def first_rounds(model: Any, n_rounds: int) -> Any:
+    booster = lightgbm.Booster(model_str=_booster(model).model_to_string(num_iteration=n_rounds))
+    if isinstance(model, lightgbm.Booster):
+        return booster
+    wrapper = copy.copy(model)
+    wrapper._Booster = booster
+    return wrapper
+
+
+def _booster(model: Any) -> lightgbm.Booster:
+    if isinstance(model, lightgbm.Booster):
+        return model
+    if not model.__sklearn_is_fitted__():
+        raise unfitted(model)
+    booster: lightgbm.Booster = model.booster_
+    return booster
 
 
 def _on_stored_values(forest: Forest) -> Forest:

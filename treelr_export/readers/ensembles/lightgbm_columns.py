@@ -6,14 +6,21 @@ columns agrees with both.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+from treelr_export.data.column_names import search
 from treelr_export.errors import TreeLRError
 from treelr_export.readers.ensembles.common import check_columns, require
 from treelr_export.readers.ensembles.inputs import Categories, EnsembleInputs, column_names
 
 
-def read_inputs(header: Mapping[str, str], trailer: str, category_lists: Sequence[Sequence[object]]) -> EnsembleInputs:
+def read_inputs(
+    header: Mapping[str, str],
+    trailer: str,
+    category_lists: Sequence[Sequence[object]],
+    category_columns: Collection[str] | None,
+) -> EnsembleInputs:
+    """`category_columns` names the pandas categories in the user's frame, if there is one."""
     n_columns = check_columns(int(header["max_feature_idx"]) + 1)
     recorded = header["feature_names"].split(" ")
     named = recorded != [f"Column_{column}" for column in range(n_columns)]
@@ -25,7 +32,9 @@ def read_inputs(header: Mapping[str, str], trailer: str, category_lists: Sequenc
     stated = re.search(r"^\[categorical_feature: ([\d,]+)\]$", trailer, re.MULTILINE)
     set_columns = {int(column) for column in stated[1].split(",")} if stated else set()
     set_columns |= {column for column, info in enumerate(infos) if info != "none" and not info.startswith("[")}
-    columns = _assign_columns(category_lists, [_code_range(info) for info in infos], set_columns, names)
+    ranges = [_code_range(info) for info in infos]
+    in_sample = {index for index in search(list(category_columns or ()), names) if index is not None}
+    columns = _assign_columns(category_lists, ranges, set_columns, names, in_sample)
     pairs = zip(columns, category_lists, strict=True)
     categories = {column: Categories(names[column], values, "float64") for column, values in pairs}
     return EnsembleInputs(names, named, categories)
@@ -44,6 +53,7 @@ def _assign_columns(
     ranges: Sequence[tuple[float, float] | None],
     set_columns: set[int],
     names: Sequence[str],
+    in_sample: set[int],
 ) -> tuple[int, ...]:
     """The index of the column that each category list belongs to."""
     sets_have_lists = len(category_lists) >= len(set_columns)
@@ -66,14 +76,19 @@ def _assign_columns(
 
     required = set_columns if sets_have_lists else set()
     possible = _assignments(category_lists, len(ranges), required, fits)
-    for assignments in (possible, _assignments(category_lists, len(ranges), required, fits_strictly)):
+
+    def fits_sample(column: int, categories: Sequence[object]) -> bool:
+        return column in in_sample and fits(column, categories)
+
+    for test in (fits, fits_sample, fits_strictly):
+        assignments = _assignments(category_lists, len(ranges), required, test)
         if len(assignments) == 1:
             return assignments[0]
     ambiguous = [(names[a], names[b]) for a, b in zip(*possible, strict=True) if a != b] if possible else []
     example = ", such as {!r} or {!r}".format(*ambiguous[0]) if ambiguous else ""
     raise TreeLRError(
-        f"LightGBM did not record which columns were pandas categories{example}. Make every category column unordered "
-        "and leave categorical_feature at 'auto', or replace ordered ones with their codes, and refit."
+        f"LightGBM did not record which columns were pandas categories{example}. Call to_onnx(model, X) with a data "
+        "frame such as it was fitted on. Or replace ordered categories with their codes, and refit."
     )
 
 

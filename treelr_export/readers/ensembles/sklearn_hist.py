@@ -95,6 +95,18 @@ def read(model: BaseEstimator) -> Ensemble:
     )
 
 
+def count_rounds(model: BaseEstimator) -> tuple[int, None]:
+    if not hasattr(model, "_predictors"):
+        raise unfitted(model)
+    return len(model._predictors), None
+
+
+def first_rounds(model: BaseEstimator, n_rounds: int) -> BaseEstimator:
+    shorter = copy.copy(model)
+    shorter._predictors = model._predictors[:n_rounds]
+    return shorter
+
+
 def _inputs(model: BaseEstimator) -> EnsembleInputs:
     recorded = getattr(model, "feature_names_in_", None)
     names = column_names(recorded, check_columns(int(model.n_features_in_)))

@@ -1,5 +1,6 @@
 """scikit-learn's classic trees, alone and in forests, gradient boosting, AdaBoost and bagging."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,17 @@ def read(model: BaseEstimator) -> Ensemble:
         named=inputs.named,
         needs_head=aggregation.needs_head,
     )
+
+
+def count_rounds(model: BaseEstimator) -> tuple[int | None, None]:
+    """Of gradient boosting. AdaBoost's rounds are weighed against each other, and forests have none."""
+    return len(model.estimators_) if hasattr(model, "init_") else None, None
+
+
+def first_rounds(model: BaseEstimator, n_rounds: int) -> BaseEstimator:
+    shorter = copy.copy(model)
+    shorter.estimators_ = model.estimators_[:n_rounds]
+    return shorter
 
 
 def _members(model: BaseEstimator) -> list[BaseDecisionTree]:

@@ -25,6 +25,7 @@ from treelr_export.readers.ensembles.common import (
     leaves_by_row,
     major_minor,
     require,
+    unfitted,
 )
 from treelr_export.readers.ensembles.inputs import EnsembleInputs, fits_float32
 from treelr_export.readers.ensembles.thresholds import (
@@ -37,6 +38,7 @@ from treelr_export.readers.ensembles.thresholds import (
 )
 from treelr_export.readers.ensembles.xgboost_dump import Dump, dump
 from treelr_export.readers.ensembles.xgboost_missing import missing_finding, recorded_missing, splits_on_values
+from treelr_export.readers.facts import Answer, Fact, Finding, Question
 from treelr_export.readers.source import Ensemble
 
 _LINKS: dict[str, Link] = {
@@ -50,8 +52,9 @@ _LINKS: dict[str, Link] = {
 _CODE_LIMIT = 2**24  # XGBoost takes a larger code for an unknown one
 
 
-def read(model: Any, *, missing: float | None, sparse: bool | None) -> Ensemble:
-    saved = dump(model)
+def read(model: Any, *, missing: float | None, sparse: bool | None, stops_at_best: bool = False) -> Ensemble:
+    saved = dump(model, stops_at_best=stops_at_best)
+    used = {"iteration_range": (0, int(saved.booster.attr("best_iteration")) + 1)} if stops_at_best else {}
     inputs, is_booster = saved.inputs, model is saved.booster
     finding = missing_finding(model, saved, stated=missing, sparse=sparse)
     if sparse and np.isnan(recorded_missing(model)) and (not missing or np.isnan(missing)):
@@ -73,22 +76,19 @@ def read(model: Any, *, missing: float | None, sparse: bool | None) -> Ensemble:
         return xgboost.DMatrix(X, missing=stated, feature_names=model.feature_names, enable_categorical=True)
 
     def apply(X: Any) -> Ints:
-        return leaves_by_row(model.predict(matrix(X), pred_leaf=True) if is_booster else model.apply(X), X)
+        return leaves_by_row(model.predict(matrix(X), pred_leaf=True, **used) if is_booster else model.apply(X), X)
 
     def predict(X: Any) -> Array:
         if not is_booster:
             return by_row(model.predict(X) if classes is None else model.predict_proba(X), X)
         if saved.objective == "multi:softmax":  # which predicts only the class
-            return by_row(softmax(by_row(model.predict(matrix(X), output_margin=True), X), axis=1), X)
-        scores = by_row(model.predict(matrix(X)), X)
+            return by_row(softmax(by_row(model.predict(matrix(X), output_margin=True, **used), X), axis=1), X)
+        scores = by_row(model.predict(matrix(X), **used), X)
         return scores if classes is None else both_classes(scores)
 
     def can_apply(rows: Rows) -> Bools:
         return inputs.has_no_unseen(rows) & (fits_float32(rows) | math.isinf(missing))
 
-    notes = [f"{saved.n_unused:,} more left out by early stopping"] if saved.n_unused else []
-    if is_booster and model.attr("best_iteration") is not None:
-        notes.append("all rounds, as Booster.predict uses, not only those up to the best")
     return Ensemble(
         scorer=Scorer(inputs.columns, forest, _bias(saved), link, classes, "float32"),
         native=native,
@@ -96,7 +96,7 @@ def read(model: Any, *, missing: float | None, sparse: bool | None) -> Ensemble:
         predict=predict,
         can_apply=can_apply,
         can_predict=can_apply if is_booster else inputs.has_no_unseen,
-        description=describe(model, forest, *notes),
+        description=describe(model, forest),
         libraries={"xgboost": xgboost.__version__},
         missing="NaN" if np.isnan(missing) else "NaN and 0, as in sparse rows" if sparse else f"NaN and {missing:.9g}",
         named=inputs.named,
@@ -107,8 +107,50 @@ def read(model: Any, *, missing: float | None, sparse: bool | None) -> Ensemble:
         stored_zero_is_unclear=sparse and np.isnan(recorded_missing(model)),
         splits_on_values=splits_on_values(saved),
         estimator=model,
-        findings=(finding,),
+        findings=(finding,) if stops_at_best else (finding, *_rounds_finding(model)),
     )
+
+
+def count_rounds(model: Any) -> tuple[int, int | None]:
+    booster = _booster(model)
+    best = booster.attr("best_iteration")
+    return booster.num_boosted_rounds(), None if best is None else int(best) + 1
+
+
+def first_rounds(model: Any, n_rounds: int) -> Any:
+    """A copy whose best round is this one. Slicing would lose the categories."""
+    booster = _booster(model).copy()
+    booster.set_attr(best_iteration=str(n_rounds - 1))
+    if isinstance(model, xgboost.Booster):
+        return booster
+    wrapper = copy.copy(model)
+    wrapper._Booster = booster
+    return wrapper
+
+
+def _booster(model: Any) -> xgboost.Booster:
+    if isinstance(model, xgboost.Booster):
+        return model
+    if not model.__sklearn_is_fitted__():
+        raise unfitted(model)
+    return model.get_booster()
+
+
+def _rounds_finding(model: Any) -> list[Finding]:
+    n_rounds, n_best = count_rounds(model)
+    if n_best is None or n_best >= n_rounds:
+        return []
+    if not isinstance(model, xgboost.Booster):
+        return [Fact("rounds", f"{n_best:,} of {n_rounds:,}, up to the best as predict uses", "recorded")]
+    answers = (
+        Answer("rounds", "all", "if your code calls Booster.predict with no iteration_range"),
+        Answer("rounds", "best", "if it passes iteration_range, or scores with XGBClassifier or XGBRegressor"),
+    )
+    return [
+        Question(
+            "rounds", f"The Booster stopped early: it holds {n_rounds:,} rounds, and the best is {n_best:,}.", answers
+        )
+    ]
 
 
 def _on_stored_values(forest: Forest) -> Forest:

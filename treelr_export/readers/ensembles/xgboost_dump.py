@@ -35,10 +35,10 @@ class Dump:
     base_score: Floats  # (n_margins,), on the scale of predictions
     objective: str
     inputs: EnsembleInputs
-    n_unused: int  # trees past the best round
 
 
-def dump(model: xgboost.Booster | xgboost.XGBModel) -> Dump:
+def dump(model: xgboost.Booster | xgboost.XGBModel, *, stops_at_best: bool = False) -> Dump:
+    """A wrapper predicts with the rounds up to the best. A Booster uses all, unless it `stops_at_best`."""
     is_booster = isinstance(model, xgboost.Booster)
     if not is_booster and not model.__sklearn_is_fitted__():
         raise unfitted(model)
@@ -58,7 +58,7 @@ def dump(model: xgboost.Booster | xgboost.XGBModel) -> Dump:
     check_size(sum(len(tree["left_children"]) for tree in trees))
     require(rounds == sorted(rounds) and rounds[0] == 0 and rounds[-1] == len(trees), "its rounds do not fit its trees")
     n_used = len(trees)
-    if not is_booster and "best_iteration" in learner["attributes"]:  # a Booster predicts with every round
+    if (stops_at_best or not is_booster) and "best_iteration" in learner["attributes"]:
         best = int(learner["attributes"]["best_iteration"])
         require(0 <= best < len(rounds) - 1, "its best round is not one of its rounds")
         n_used = rounds[best + 1]
@@ -79,7 +79,6 @@ def dump(model: xgboost.Booster | xgboost.XGBModel) -> Dump:
         base_score=np.broadcast_to(base_score, n_margins),
         objective=learner["objective"]["name"],
         inputs=_inputs(learner, gbtree.get("cats", {}).get("enc", [])),
-        n_unused=len(trees) - n_used,
     )
 
 
@@ -100,9 +99,10 @@ def _inputs(learner: dict[str, Any], encodings: list[dict[str, Any]]) -> Ensembl
     categorical = [column for column, kind in enumerate(types) if kind == "c"]
     if categorical and recorded and not encodings:
         raise TreeLRError(
-            f"The model does not record the categories of its categorical column {names[categorical[0]]!r}, as XGBoost "
-            "before 3.1 did not. Refit it on a data frame with XGBoost 3.1 or later. If the column really holds the "
-            "codes 0, 1, 2, ..., set the booster's feature_names to None and export that."
+            f"The model does not record the categories of its categorical column {names[categorical[0]]!r}. XGBoost "
+            "loses them when a model is sliced, as EarlyStopping(save_best=True) does, and saved none before 3.1. "
+            "Refit it on a data frame with XGBoost 3.1 or later, and stop early with early_stopping_rounds. If the "
+            "column really holds the codes 0, 1, 2, ..., set the booster's feature_names to None and export that."
         )
     categories = {}
     for column in categorical if encodings else ():

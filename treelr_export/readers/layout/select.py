@@ -11,7 +11,7 @@ import numpy as np
 from treelr_export._format import counted, listing
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.model.columns import Rows, positions
-from treelr_export.readers.facts import Answer, Fact, Finding, OpenQuestions, Question, flags
+from treelr_export.readers.facts import Answer, Fact, Finding, How, OpenQuestions, Question, flags
 from treelr_export.readers.layout.candidates import candidates
 from treelr_export.readers.layout.parts import Parts
 from treelr_export.readers.layout.scoring import differ, distance_from_reference, expect_failure
@@ -27,7 +27,7 @@ _N_COMMON_VALUES = 4  # of the sample, tried as the missing value
 
 def select(parts: Parts, options: ReadOptions) -> Source:
     """The one source that the model, the options and any scores leave. Raises `OpenQuestions` if there is none."""
-    choices = candidates(parts, options)
+    choices = _with_rounds_of_head(candidates(parts, options), parts, options)
     code = [*parts.user_code, *(choices[0].trace.user_code if choices[0].trace else ())]
     runs_code = parts.owner is not None or bool(choices[0].trace and choices[0].trace.user_code)
     if options.expect is not None:
@@ -52,6 +52,24 @@ def select(parts: Parts, options: ReadOptions) -> Source:
     if rows is not None and (runs_code or options.expect is not None):
         source = replace(source, notes=(*source.notes, *_never_missing(source, rows)))
     return source
+
+
+def _with_rounds_of_head(choices: list[Candidate], parts: Parts, options: ReadOptions) -> list[Candidate]:
+    """An encoder of the leaves has a column for each tree, so its width records the rounds."""
+    if parts.leaf_encoder is None or options.assume or all(q.topic != "rounds" for q in choices[0].questions):
+        return choices
+    for rounds in ("all", "best"):
+        answered = _answered(parts, options, {"rounds": rounds})
+        if answered and answered[0].source.scorer.forest.n_trees == len(parts.leaf_encoder.categories_):
+            return [_with_how(choice, "rounds", "recorded") for choice in answered]
+    return choices
+
+
+def _with_how(candidate: Candidate, topic: str, how: How) -> Candidate:
+    findings = [
+        f._replace(how=how) if isinstance(f, Fact) and f.topic == topic else f for f in candidate.source.findings
+    ]
+    return replace(candidate, source=replace(candidate.source, findings=tuple(findings)))
 
 
 def _unaided(choices: Sequence[Candidate], parts: Parts) -> Source:
@@ -135,7 +153,7 @@ def _with_every_answer(choices: Sequence[Candidate], parts: Parts, options: Read
         return list(choices)
     tried = []
     for answers in product(*(question.answers for question in questions.values())):
-        tried += _answered(parts, options, {answer.option: answer.value for answer in answers})
+        tried += _answered(parts, options, {**choices[0].tried, **{answer.option: answer.value for answer in answers}})
     return tried or list(choices)
 
 
@@ -204,11 +222,11 @@ def _only(
     return replace(chosen, source=replace(chosen.source, findings=(*findings, *undecided.values())))
 
 
-def _described(candidate: Candidate, how: str) -> Source:
+def _described(candidate: Candidate, how: How) -> Source:
     source = candidate.source
     if candidate.layout is None:
         return source
-    fact = Fact("layout", candidate.layout, "stated" if how == "stated" else "proved")
+    fact = Fact("layout", candidate.layout, how)
     line = f"Layout: {candidate.layout}"
     return replace(source, description=(*source.description, line), findings=(fact, *source.findings))
 

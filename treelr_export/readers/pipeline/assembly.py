@@ -73,6 +73,10 @@ def assemble_whole(model: Any, options: ReadOptions, *, traced: bool = False) ->
     """A model that records how its parts fit together, such as a Pipeline. Bare trees are traced only on request."""
     if is_ours(model) and options.missing is not None:
         raise TreeLRError(f"--missing is for XGBoost, but {name_of(model)} records what is missing. Leave it out.")
+    if is_ours(model) and options.rounds is not None:
+        raise TreeLRError(
+            f"--rounds is for a library's trees, but {name_of(model)} has chosen its rounds. Leave it out."
+        )
     if is_ours(model) and not traced:
         return Candidate(model._to_source())
     if is_trees(model) and not traced:
