@@ -72,7 +72,7 @@ def test_position_counts_only_where_one_side_has_no_names():
     [
         (pd.DataFrame({"prize": [1], "id": [1]}), "Column 'price' is missing.*Is 'prize' meant to be 'price'"),
         (pd.DataFrame({"Price": [1], "PRICE": [1], "id": [1]}), "'price' could be any of 'Price', 'PRICE'"),
-        (pd.DataFrame({"price": [1, "n/a"], "id": [1, 2]}), r"'price' holds text \('n/a'\) in row 1"),
+        (pd.DataFrame({"price": [1, "free"], "id": [1, 2]}), "'price' holds 'free' in row 1"),
         (pd.DataFrame({"price": pd.to_datetime(["2024-01-31"]), "id": [1]}), "'price' holds a datetime64"),
         (pd.DataFrame({"price": [1, 1], "id": [BIG, None]}), "too large to be an exact ID"),
         (np.array([[1, 2**24]], np.float32), "too large to be an exact ID"),

@@ -45,8 +45,11 @@ def test_scores_agree_with_the_library(make, ending, predict, monkeypatch):
 @pytest.mark.parametrize("cell", ["OSLO", "Oslo.", "\uff2fslo"])
 def test_a_known_category_in_another_spelling_is_not_silently_unseen(cell, predict, tmp_path):
     (tmp_path / "rows.csv").write_text(f"price,city\n0.5,Oslo\n0.5,{cell}\n", "utf-8")
-    error = predict(exported.with_text, "rows.csv", "-o", "scores.csv", status=2).err
-    assert f"holds {cell!r} in row 2" in error and "it knows 'Oslo'" in error
+    predict(exported.with_text, "rows.csv", "-o", "scores.csv")
+    expected = exported.with_text()[0].predict_proba(
+        exported.with_text()[1].query("city == 'Oslo'")[:1].assign(price=0.5)
+    )
+    np.testing.assert_allclose(read_scores("scores.csv"), [expected[0]] * 2, atol=1e-6)
 
 
 def test_kept_columns_stay_as_typed_and_formulas_stay_text(predict, tmp_path):

@@ -73,6 +73,23 @@ def test_sparse_rows_are_refused_where_the_parts_would_read_them_differently():
         Predictor(to_onnx(model, X)).predict_proba(sparse.csr_matrix(X))
 
 
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "lil"])
+def test_a_stored_zero_is_refused_where_the_file_reads_zero_as_missing(layout):
+    scorer = random_scorer(0)
+    predictor = Predictor(build_model(scorer, dtype="float64", source={"absent": "missing", "stored_zero": "unclear"}))
+    rows = sparse.csr_matrix(([0.0, 2.0], ([0, 1], [0, 1])), shape=(2, 6))
+    with pytest.raises(TreeLRError, match=r"eliminate_zeros\(\).*missing=nan"):
+        predictor.predict(rows.asformat(layout))
+    rows.eliminate_zeros()
+    expected = evaluate.scores(scorer, np.where(rows.toarray() == 0, np.nan, 2.0))[:, 0]
+    np.testing.assert_allclose(predictor.predict(rows.asformat(layout)), expected, rtol=1e-6)
+
+
+def test_an_estimator_is_told_to_be_exported_first():
+    with pytest.raises(TreeLRError, match=r"given a LGBMClassifier.*Predictor\(to_onnx\(model\)\)"):
+        Predictor(exported.numeric()[0])
+
+
 def test_a_file_with_tables_of_another_version_runs_on_its_standard_body():
     scorer = random_scorer(0)
     proto, rows = graph(scorer), random_rows(scorer, 20, "f8")

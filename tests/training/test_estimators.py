@@ -199,5 +199,5 @@ def test_a_bad_column_is_named(value, message):
 
 def test_a_stray_word_among_numbers_is_named():
     X, y = clicks(100)
-    with pytest.raises(TreeLRError, match=r"Column 'price' holds text \('n/a'\) in row 3"):
-        TreeLRClassifier().fit(X.assign(price=X["price"].astype(object).mask(X.index == 3, "n/a")), y)
+    with pytest.raises(TreeLRError, match=r"Column 'price' holds 'free' in row 3"):
+        TreeLRClassifier().fit(X.assign(price=X["price"].astype(object).mask(X.index == 3, "free")), y)

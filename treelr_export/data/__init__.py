@@ -1,7 +1,8 @@
 """Input data and output tables: from a caller's object or a file to `Rows`, and back.
 
 frames        arrays and data frames in memory, to and from `Rows`; imports no table library
-values        the rules for one value: whether it is missing, and which category it is; imports no table library
+records       rows that each carry their names, such as dicts and named tuples
+values        a column of values in memory to numbers or categories
 column_names  matching a model's column names to a table's
 source        the files that make up one table: paths, globs, folders and standard input
 tables        `open_table`, the one reader of table files; it streams typed columns

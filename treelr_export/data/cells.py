@@ -8,14 +8,16 @@ its first block, and reads the ID 007 as 7.
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treelr_export.data.values import MISSING, category_of_cell, similar_category
+from treelr_export.data.values import MISSING
 from treelr_export.errors import TreeLRError
-from treelr_export.model.arrays import Ints
+from treelr_export.model.arrays import Floats, Ints
+from treelr_export.model.categories import KnownCategories
 
 Cells: TypeAlias = pa.StringArray
 DecimalMark: TypeAlias = Literal[".", ","]
@@ -119,6 +121,13 @@ def to_numbers(cells: Cells, location: CellLocation, decimals: Decimals, dtype: 
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(dtype)
 
 
+def parse_numbers(texts: list[str], column: str, rows: Ints) -> Floats:
+    """`to_numbers` for text in memory. NaN where it is missing."""
+    numbers = to_numbers(pa.array(texts, pa.string()), CellLocation(column, rows), Decimals(), pa.float64())
+    floats: Floats = numbers.to_numpy(zero_copy_only=False)
+    return floats
+
+
 def _decimal_mark(cells: Cells, location: CellLocation, decimals: Decimals) -> DecimalMark:
     shown = decimal_marks(cells)
     if len(shown) == 1:
@@ -128,9 +137,9 @@ def _decimal_mark(cells: Cells, location: CellLocation, decimals: Decimals) -> D
     ambiguous = pc.and_(is_number(cells), matches(cells, "[.,]" if decimals.doubt_points else ","))
     if any_true(ambiguous):
         raise TreeLRError(
-            f"{location.describe_first(cells, ambiguous)}, and nothing in the file shows whether that mark is for "
-            "decimals or thousands. Save the file with commas between cells, decimal points and no thousands "
-            "separators."
+            f"{location.describe_first(cells, ambiguous)}, and nothing else shows whether that mark is for "
+            "decimals or thousands. Write numbers with decimal points and no thousands separators, and a file with "
+            "commas between cells."
         )
     return "."
 
@@ -141,22 +150,15 @@ def as_typed(cells: Cells) -> Cells:
 
 
 def to_categories(cells: Cells, location: CellLocation, known: frozenset[str] = frozenset()) -> Cells:
-    """`category_of_cell` for each cell. Refuses a near miss of a `known` category, which could be a typo or new."""
-
-    def convert(cell: str) -> str | None:
-        category = category_of_cell(cell, known)
-        if known and category and category not in known and (similar := similar_category(category, known)):
-            raise TreeLRError(
-                f"{location.describe_first(cells, pc.equal(cells, cell))}, which the model does not know, though it "
-                f"knows {similar!r}. Spell it that way. If it is a new category, pass Parquet, whose text is taken "
-                "as it is."
-            )
-        return category
-
+    """The category that each cell spells, given those that a model knows. Null where it is missing."""
     if not known and pc.all(pc.string_is_ascii(cells)).as_py():
         return _to_null(pc.utf8_trim_whitespace(cells), MISSING)
     encoded = cells.dictionary_encode()
-    return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+    categories = map(_known_categories(known).of_text, encoded.dictionary.to_pylist())
+    return as_typed(pa.array(categories, pa.string())).take(encoded.indices)
+
+
+_known_categories = lru_cache(maxsize=256)(KnownCategories)  # so that a file's blocks share the indexes
 
 
 class TypeInference:

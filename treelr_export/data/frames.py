@@ -6,24 +6,23 @@ directly because a data frame adapter such as narwhals costs several times more 
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from treelr_export.data.column_names import model_columns
-from treelr_export.data.values import category_of_value, describe_value, is_null
+from treelr_export.data.records import has_records, read_records
+from treelr_export.data.values import NUMERIC_KINDS, refuse_lost_category, to_floats, to_strings
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
+from treelr_export.model.categories import KnownCategories
 from treelr_export.model.columns import CategoryIds, Column, Rows, positions
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
-_NUMERIC_KINDS = "fiub"
-_PLAIN_NUMBERS = {float, int, bool, type(None), np.float32, np.float64, np.int32, np.int64}
 _MIN_ROWS_TO_ENCODE = 512  # from this many rows, dictionary encoding an Arrow column saves time
 
 
@@ -34,7 +33,17 @@ class _DictionaryEncoded(NamedTuple):
     codes: Array
 
 
-_ColumnValues: TypeAlias = "Array | _DictionaryEncoded"
+_PlainValues: TypeAlias = "Array | _DictionaryEncoded"
+
+
+class _PandasColumn(NamedTuple):
+    """A column with the pandas array that it came from, in which NaN may once have been text such as `NA`."""
+
+    values: _PlainValues
+    array: Any
+
+
+_ColumnValues: TypeAlias = "_PlainValues | _PandasColumn"
 
 
 def to_rows(
@@ -45,16 +54,20 @@ def to_rows(
     named: bool = True,
     absent: float = 0.0,
     first_row: int = 0,
+    columns: Sequence[Column] = (),
     ids: Sequence[CategoryIds] = (),
 ) -> Rows:
     """Rows for a model that reads the columns `names`, of which those in `text` hold categories.
 
-    Tables are matched by name and arrays by position. Numbers stay float32 if all are, and are float64 otherwise;
-    they may be column-major, and may share memory with `X`. `absent` is the value of an entry that a sparse matrix
-    does not store, and `first_row` is the number that messages give to the first row. With `ids`, one for each
-    text column, categories are returned as integer ids, so a categorical column is never expanded to strings.
+    Tables and rows that carry names are matched by name, and arrays by position. Numbers stay float32 if all are, and
+    are float64 otherwise; they may be column-major, and may share memory with `X`. `absent` is the value of an entry
+    that a sparse matrix does not store, and `first_row` is the number that messages give to the first row.
+
+    With the model's `columns`, each value becomes the category that it spells; see `KnownCategories`. With `ids`, one
+    for each text column, it becomes that category's integer id, so a categorical column is never expanded to strings.
+    With neither, as in training, text stays as it is.
     """
-    if type(X) is not np.ndarray:
+    if type(X) is not np.ndarray or X.ndim == 1:
         if isinstance(X, Rows):
             return X
         table = _table(X)
@@ -64,16 +77,16 @@ def to_rows(
             matrix = None if text else _numeric_matrix(X, indices)
             if matrix is not None:
                 return Rows(matrix, np.empty((n_rows, 0), object))
-            return _gather(lambda index: column(indices[index]), n_rows, names, text, first_row, ids)
-        X = _array(X, absent, keep_objects=bool(text))
+            return _gather(lambda index: column(indices[index]), n_rows, names, text, first_row, columns, ids)
+        X = read_records(X, tuple(names), named, first_row) if has_records(X) else _array(X, absent, bool(text))
     if X.ndim != 2 or X.shape[1] != len(names):
         one_row = " For a single row, pass [row]." if X.shape == (len(names),) else ""
         raise TreeLRError(
             f"The model reads rows of {len(names)} columns, but the input has shape {X.shape}. "
             f"Pass a table, or an array of shape (n_rows, {len(names)}).{one_row}"
         )
-    if text or X.dtype.kind not in _NUMERIC_KINDS:
-        return _gather(lambda index: X[:, index], len(X), names, text, first_row, ids)
+    if text or X.dtype.kind not in NUMERIC_KINDS:
+        return _gather(lambda index: X[:, index], len(X), names, text, first_row, columns, ids)
     return Rows(X if X.dtype == np.float32 else X.astype(np.float64, copy=False), np.empty((len(X), 0), object))
 
 
@@ -87,6 +100,11 @@ def to_frame(columns: Sequence[Column], rows: Rows, *, named: bool = True) -> "p
         values[index] = pd.Series(np.where(strings == "", np.array(None), strings), dtype=object)
     frame = pd.DataFrame({index: values[index] for index in range(len(columns))})
     return frame.set_axis([column.name for column in columns], axis=1) if named else frame
+
+
+def has_names(X: object) -> bool:
+    """Whether `to_rows` finds column names in `X`."""
+    return _table(X) is not None or has_records(X)
 
 
 def is_sparse(X: object) -> bool:
@@ -119,10 +137,29 @@ def _table(X: Any) -> tuple[tuple[str, ...], int, Callable[[int], _ColumnValues]
     if isinstance(X, np.ndarray) and X.dtype.names and X.ndim == 1:
         fields = X.dtype.names
         return fields, len(X), lambda index: X[fields[index]]
-    if isinstance(X, list | tuple) and X and all(isinstance(row, Mapping) for row in X):
-        keys = list(dict.fromkeys(key for row in X for key in row))
-        return tuple(map(str, keys)), len(X), lambda index: np.fromiter((row.get(keys[index]) for row in X), object)
+    if isinstance(X, Mapping) and X and all(map(_is_column, X.values())):
+        values = list(X.values())
+        indexes = [column.index for column in values if hasattr(column, "iloc")]
+        if len(set(map(len, values))) > 1 or not all(index.equals(indexes[0]) for index in indexes):
+            raise TreeLRError("The dict's columns differ in length or in index. Give each a value for every row.")
+        return tuple(map(str, X)), len(values[0]), lambda index: _from_column(values[index])
     return None
+
+
+def _is_column(values: Any) -> bool:
+    return (
+        hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping) and getattr(values, "ndim", 1) == 1
+    )
+
+
+def _from_column(values: Any) -> _ColumnValues:
+    if hasattr(values, "iloc"):
+        return _from_pandas(values.array)
+    if hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__"):
+        import pyarrow as pa
+
+        return _from_arrow(pa.chunked_array(values if hasattr(values, "__arrow_c_stream__") else [values]))
+    return values if isinstance(values, np.ndarray) else np.fromiter(values, object, len(values))
 
 
 def _numeric_matrix(X: Any, indices: list[int]) -> Array | None:
@@ -137,15 +174,17 @@ def _numeric_matrix(X: Any, indices: list[int]) -> Array | None:
 
 
 def _from_pandas(array: Any) -> _ColumnValues:
-    if type(array) is np.ndarray:
-        return array
+    return array if type(array) is np.ndarray else _PandasColumn(_from_extension_array(array), array)
+
+
+def _from_extension_array(array: Any) -> _PlainValues:
     kind = type(array).__name__
     if kind == "Categorical":
         categories = array.categories
         if categories.inferred_type == "string" and len(categories) <= max(len(array), _MIN_ROWS_TO_ENCODE):
             return _DictionaryEncoded(np.asarray(categories.array).tolist(), array.codes)
         present = array.codes >= 0
-        values = _decoded(_from_pandas(categories.array.take(array.codes[present])))
+        values = _decoded(_from_extension_array(categories.array.take(array.codes[present])))
         if present.all():
             return values
         filled = np.full(len(array), np.nan, values.dtype if values.dtype.kind == "f" else object)
@@ -162,6 +201,7 @@ def _from_pandas(array: Any) -> _ColumnValues:
 
 
 def _decoded(values: _ColumnValues) -> Array:
+    values = values.values if isinstance(values, _PandasColumn) else values
     return (
         np.array([*values.categories, ""], object)[values.codes] if isinstance(values, _DictionaryEncoded) else values
     )
@@ -174,7 +214,7 @@ def _masked(array: "pd.api.extensions.ExtensionArray") -> Array:
     return np.ma.masked_array(array.to_numpy(dtype=dtype, na_value=False if array.dtype.kind == "b" else 0), missing)
 
 
-def _from_arrow(column: "pa.Array | pa.ChunkedArray") -> _ColumnValues:
+def _from_arrow(column: "pa.Array | pa.ChunkedArray") -> _PlainValues:
     import pyarrow as pa
 
     column = column.chunk(0) if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1 else column
@@ -225,7 +265,7 @@ def _array(X: Any, absent: float, keep_objects: bool) -> Array:
     try:
         if not keep_objects:
             array = np.array(X)
-            if array.dtype.kind in _NUMERIC_KINDS:
+            if array.dtype.kind in NUMERIC_KINDS:
                 return array
         return np.array(X, object)
     except ValueError as error:
@@ -238,11 +278,12 @@ def _gather(
     names: Sequence[str],
     text: Collection[str],
     first_row: int,
+    columns: Sequence[Column],
     ids: Sequence[CategoryIds],
 ) -> Rows:
     """Build `Rows` one column at a time."""
     text = set(text)
-    numeric = [_to_floats(_decoded(column(i)), name, first_row) for i, name in enumerate(names) if name not in text]
+    numeric = [to_floats(_decoded(column(i)), name, first_row) for i, name in enumerate(names) if name not in text]
     all_float32 = all(values.dtype == np.float32 for values in numeric)
     numbers = np.empty((n_rows, len(numeric)), np.float32 if all_float32 else np.float64, order="F")
     for position, floats in enumerate(numeric):
@@ -250,47 +291,27 @@ def _gather(
     text_matrix = np.empty((n_rows, len(names) - len(numeric)), np.int64 if ids else object)
     text_indices = [index for index, name in enumerate(names) if name in text]
     for position, index in enumerate(text_indices):
-        values = column(index)
+        values, name = column(index), names[index]
+        known = ids[position].known if ids else columns[index].known if columns else None
+        strings: Collection[str]
+        if isinstance(values, _PandasColumn):
+            values = _checked_text(values, name, first_row, known)
         if isinstance(values, _DictionaryEncoded):
-            if ids:
-                text_matrix[:, position] = ids[position]([*values.categories, ""]).take(values.codes)
-            else:
-                text_matrix[:, position] = _decoded(values)
+            strings = [*values.categories, ""]
         else:
-            strings = _to_strings(values, names[index], first_row)
-            text_matrix[:, position] = ids[position](strings) if ids else strings
+            strings = to_strings(values, name, first_row, known)
+        converted = ids[position].of_text(strings) if ids else _respelled(strings, known)
+        text_matrix[:, position] = converted.take(values.codes) if isinstance(values, _DictionaryEncoded) else converted
     return Rows(numbers, text_matrix)
 
 
-def _to_floats(values: Array, name: str, first_row: int) -> Array:
-    """Integers past 2**53 are rounded, as every training library rounds them. Longer IDs belong in text columns."""
-    if values.dtype.kind in _NUMERIC_KINDS:
-        return np.where(values.mask, np.nan, values.data) if isinstance(values, np.ma.MaskedArray) else values
-    if set(map(type, values)) <= _PLAIN_NUMBERS:
-        with suppress(OverflowError):
-            return values.astype(np.float64)
-    numbers = np.empty(len(values))
-    for row, value in enumerate(values):
-        try:
-            if isinstance(value, np.datetime64 | np.timedelta64 | np.complexfloating):
-                raise TypeError
-            numbers[row] = np.nan if is_null(value) or (isinstance(value, str) and not value) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            raise TreeLRError(
-                f"Column {name!r} holds {describe_value(value)} in row {first_row + row}, but the model expects a "
-                "number. Fix the value, or leave it empty if it is missing."
-            ) from None
-    return numbers
+def _checked_text(text: _PandasColumn, name: str, first_row: int, known: KnownCategories | None) -> _PlainValues:
+    if known and known.read_as_nan:
+        texts = text.array.categories if hasattr(text.array, "categories") else _decoded(text.values)
+        refuse_lost_category(np.asarray(text.array.isna()), texts, name, first_row, known)
+    return text.values
 
 
-def _to_strings(values: Array, name: str, first_row: int) -> Array | list[str]:
-    if values.dtype.kind in "iub":
-        strings = np.array(list(map(str, np.asarray(values).tolist())), object)
-        strings[np.ma.getmaskarray(values)] = ""
-        return strings
-    if values.dtype == object and set(map(type, values)) <= {str}:
-        return values
-    return [
-        value if type(value) is str else category_of_value(value, name, row)
-        for row, value in enumerate(values, first_row)
-    ]
+def _respelled(strings: Collection[str], known: KnownCategories | None) -> Array:
+    respellings = known.respellings(strings) if known else None
+    return np.asarray(list(map(respellings.get, strings, strings)) if respellings else strings, object)

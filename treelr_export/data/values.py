@@ -1,23 +1,27 @@
-"""The rules for one value: whether it is missing, and which category it is.
+"""Convert a column of values in memory to numbers or categories, by the rules that cells of a file follow.
 
-Values in memory (`frames`) and cells of a file (`cells`) both follow these, so this module imports no table library.
+It imports no table library, except to parse text that is not a plain number.
 """
 
 import re
-import unicodedata
+from collections.abc import Collection
+from contextlib import suppress
 from decimal import Decimal
-from functools import lru_cache
 
 import numpy as np
 
+from treelr_export.data.column_names import listed
 from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array
+from treelr_export.model.categories import MISSING as MISSING
+from treelr_export.model.categories import KnownCategories
 
-MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N")
+NUMERIC_KINDS = "fiub"
+_PLAIN_NUMBERS = {float, int, bool, type(None), np.float32, np.float64, np.int32, np.int64}
 _FLOATS = (float, np.floating)
 _INTEGERS = (int, np.integer, np.bool_)
 _WHOLE_FLOAT = re.compile(r"^(-?\d{1,15})[.,]0+$")  # with more digits, the float may have been rounded
 _EXACT_INTEGER_LIMIT = {2: 2.0**11, 4: 2.0**24}  # by a float's size in bytes; 2**53 for the rest
-_MAX_CATEGORIES_OF_MIXED_CASE = 1000
 
 
 def integer_spelling(value: object) -> str:
@@ -47,7 +51,7 @@ def category_of_value(value: object, column: str, row: int) -> str:
         if abs(number) >= _EXACT_INTEGER_LIMIT.get(getattr(value, "itemsize", 8), 2.0**53) and number.is_integer():
             raise TreeLRError(
                 f"Column {column!r} holds the float {value} in row {row}, which is too large to be an exact ID: its "
-                "last digits are already lost. Read the column as text or as integers (in pandas, dtype='Int64')."
+                "last digits are already lost. Read the column as text or as integers (in pandas, dtype=str)."
             )
         return "" if number != number else integer_spelling(value)
     if is_null(value):
@@ -64,43 +68,90 @@ def category_of_value(value: object, column: str, row: int) -> str:
     )
 
 
-def category_of_cell(cell: str, known: frozenset[str]) -> str | None:
-    """The category for a cell of a text file, or None if it is missing.
+def to_strings(values: Array, name: str, first_row: int, known: KnownCategories | None) -> Array | list[str]:
+    """Each value as text, or "" if it is missing. A number or boolean is spelled as its `known` category is."""
+    if values.dtype.kind in "iub":
+        strings = list(map(str, np.asarray(values).tolist()))
+        if isinstance(values, np.ma.MaskedArray):
+            strings = np.where(np.ma.getmaskarray(values), "", np.array(strings, object)).tolist()
+    elif (types := set(map(type, values)) if values.dtype == object else {values.dtype.type}) <= {str}:
+        return values
+    else:
+        strings = [
+            value if type(value) is str else category_of_value(value, name, row)
+            for row, value in enumerate(values, first_row)
+        ]
+        if known and known.read_as_nan:
+            is_nan = [not text and _is_nan(value) for text, value in zip(strings, values, strict=True)]
+            refuse_lost_category(np.array(is_nan), strings, name, first_row, known)
+        if types <= {str, np.str_, type(None)}:
+            return strings
+    if known is None or not known.by_value or known.by_value.keys().isdisjoint(strings):
+        return strings
+    return _as_known(values, strings, name, first_row, known)
 
-    A cell that is a `known` category stays as it is, even `NA`. Any other is trimmed and its accents are composed.
-    """
-    if cell in known:
-        return cell
-    normalized = unicodedata.normalize("NFC", cell.strip()).replace("\u00a0", " ")
-    if known:
-        spellings = [cell.strip(), normalized, integer_spelling(normalized)]
-        if normalized.lower() in ("true", "false"):
-            spellings += [normalized.title(), normalized.lower(), normalized.upper()]
-        for spelling in spellings:
-            if spelling in known:
-                return spelling
-    return None if normalized in MISSING else normalized
+
+def _as_known(values: Array, strings: list[str], name: str, first_row: int, known: KnownCategories) -> list[str]:
+    """`strings`, with each that came from a number or boolean replaced by the one category that it fits."""
+    is_text = [isinstance(value, str) for value in values] if values.dtype == object else [False] * len(values)
+    respellings = {text: known.by_value[text][0] for text in known.by_value.keys() & set(strings)}
+    ambiguous = set(filter(known.is_ambiguous, respellings))
+    for row, text in enumerate(strings if ambiguous else ()):
+        if text in ambiguous and not is_text[row]:
+            raise TreeLRError(
+                f"Column {name!r} holds {values[row]} in row {first_row + row}, which has lost the "
+                f"spelling that tells categories such as {listed(known.by_value[text], 4)} apart. Pass the column as "
+                f"text, as in pandas.read_csv(..., dtype={{{name!r}: str}})."
+            )
+    return [text if keep else respellings.get(text, text) for text, keep in zip(strings, is_text, strict=True)]
 
 
-def similar_category(category: str, known: frozenset[str]) -> str | None:
-    """A known category that differs from this one only in letter case, Unicode form or a final full stop."""
-    return _by_folded_spelling(known).get(_fold(category))
+def _is_nan(value: object) -> bool:
+    """Whether a value that is missing is pandas' way of saying so."""
+    return value is not None and not isinstance(value, str)
+
+
+def refuse_lost_category(
+    is_nan: Array, texts: Collection[str], name: str, first_row: int, known: KnownCategories
+) -> None:
+    """Refuse NaN where the model knows a category such as `NA`, unless `texts` show that their reader kept those."""
+    if is_nan.any() and set(known.read_as_nan).isdisjoint(texts):
+        raise TreeLRError(
+            f"Column {name!r} holds NaN in row {first_row + is_nan.argmax()}, which could be a missing value or the "
+            f"model's category {known.read_as_nan[0]!r}, since pandas reads both as NaN. Read the file with "
+            "keep_default_na=False, or, if the value is missing, pass '' for it, as with fillna('')."
+        )
+
+
+def to_floats(values: Array, name: str, first_row: int) -> Array:
+    """Integers past 2**53 are rounded, as every training library rounds them. Longer IDs belong in text columns."""
+    if values.dtype.kind in NUMERIC_KINDS:
+        return np.where(values.mask, np.nan, values.data) if isinstance(values, np.ma.MaskedArray) else values
+    if set(map(type, values)) <= _PLAIN_NUMBERS:
+        with suppress(OverflowError):
+            return values.astype(np.float64)
+    numbers, needs_parsing = np.empty(len(values)), False
+    for row, value in enumerate(values):
+        try:
+            if isinstance(value, np.datetime64 | np.timedelta64 | np.complexfloating):
+                raise TypeError
+            numbers[row] = np.nan if is_null(value) or (isinstance(value, str) and not value) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            if not isinstance(value, str):
+                raise TreeLRError(
+                    f"Column {name!r} holds {describe_value(value)} in row {first_row + row}, but the model expects a "
+                    "number. Fix the value, or leave it empty if it is missing."
+                ) from None
+            needs_parsing = True
+    if needs_parsing:
+        from treelr_export.data.cells import parse_numbers
+
+        rows = np.flatnonzero([isinstance(value, str) for value in values])
+        numbers[rows] = parse_numbers(values[rows].tolist(), name, first_row + rows)
+    return numbers
 
 
 def describe_value(value: object) -> str:
     """A value and its type, for a message."""
     text = str(value)[:60]
     return f"text ({text!r})" if isinstance(value, str) else f"a {type(value).__name__} ({text})"
-
-
-def _fold(category: str) -> str:
-    return unicodedata.normalize("NFKC", category).casefold().removesuffix(".")
-
-
-@lru_cache(maxsize=256)
-def _by_folded_spelling(known: frozenset[str]) -> dict[str, str]:
-    if len(known) > _MAX_CATEGORIES_OF_MIXED_CASE:
-        text = "".join(known)
-        if text not in (text.lower(), text.upper()):
-            return {}  # these are IDs, and two of them may differ in case alone
-    return {_fold(category): category for category in sorted(known)}

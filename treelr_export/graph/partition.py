@@ -41,7 +41,9 @@ def split_at_operator(proto: ModelProto, signature: Signature) -> Partition | No
     not_in_tail = {sums} | {spec.name for spec in specs_of(signature) if spec.from_scores}
     tail_outputs = [output for output in proto.graph.output if output.name not in not_in_tail]
     return Partition(
-        category_ids=tuple(CategoryIds(*encoders.get(name, ((), 1))) for name in signature.text),
+        category_ids=tuple(
+            CategoryIds(*encoders.get(name, ((), 1)), is_read=name in encoders) for name in signature.text
+        ),
         read_text=[index for index, name in enumerate(signature.text) if name in encoders],
         front=None if x == "X" else _extract(proto, inputs, [ValueInfoProto(name=x)]),
         tables=np.frombuffer(stored[0].raw_data, np.uint8),

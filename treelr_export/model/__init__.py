@@ -2,6 +2,7 @@
 
 - `scorer`: a whole model, `link(bias + leaf values + terms)`. Start here.
 - `forest`: the trees, and the one routing rule. `link`: from margins to scores. `columns`: the input and its rows.
+- `categories`: which known category a value spells.
 - `evaluate`: the plain NumPy evaluator, which defines what all of these mean.
 - `prune` and `precision`: passes from a model to an equal one.
 - `splits`: a forest's distinct tests, which the engines run.

@@ -8,6 +8,7 @@ from itertools import count, repeat
 import numpy as np
 
 from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.model.categories import KnownCategories
 
 UNSEEN = -1.0
 
@@ -27,6 +28,9 @@ class Column:
     name: str
     categories: tuple[str, ...] | None = None  # distinct, and none empty
 
+    def __getstate__(self) -> dict[str, object]:
+        return {"name": self.name, "categories": self.categories}  # without the cached properties
+
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(with_current_names(state))
 
@@ -38,17 +42,34 @@ class Column:
     def codes(self) -> dict[str, float]:
         return {category: float(code) for code, category in enumerate(self.categories or ())} | {"": np.nan}
 
+    @cached_property
+    def known(self) -> KnownCategories:
+        return KnownCategories(self.codes)
+
 
 class CategoryIds:
-    """Integer ids for a text column: its categories in order, then the missing value, then `unseen` for any other."""
+    """Integer ids for a text column: its categories in order, then the missing value, then `unseen` for any other.
 
-    def __init__(self, categories: Sequence[str], unseen: int) -> None:
+    `known` is None for a column that the graph does not read, whose spelling is therefore of no account.
+    """
+
+    def __init__(self, categories: Sequence[str], unseen: int, *, is_read: bool = True) -> None:
         first_id = unseen - len(categories) - 1
         self._ids = dict(zip((*categories, ""), count(first_id)))
         self._unseen = unseen
+        self.known = KnownCategories(self._ids) if is_read else None
 
     def __call__(self, values: Collection[str]) -> Ints:
+        """The ids of exactly these spellings, as the graph looks them up."""
         return np.fromiter(map(self._ids.get, values, repeat(self._unseen)), np.int64, len(values))
+
+    def of_text(self, values: Collection[str]) -> Ints:
+        """The ids of the categories that these texts spell."""
+        try:
+            return np.fromiter(map(self._ids.__getitem__, values), np.int64, len(values))
+        except KeyError:
+            respellings = self.known.respellings(values) if self.known else {}
+        return self(list(map(respellings.get, values, values)) if respellings else values)
 
 
 @dataclass(frozen=True, eq=False)

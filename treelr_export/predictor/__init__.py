@@ -7,16 +7,18 @@ benchmark       Latency by engine and batch size; benchmark_plot draws it
 `Predictor` imports no reader, and neither `onnx` nor, for a file that the kernel runs whole, `onnxruntime`.
 """
 
+import os
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import ModelLike, Signature, load_model
+from treelr_export.graph.metadata import ModelLike, Signature, columns_of, load_model
 from treelr_export.graph.outputs import predicted_class
 from treelr_export.graph.partition import split_at_operator
+from treelr_export.graph.protos import ModelProto
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Rows
 from treelr_export.predictor.engines import KernelEngine, Outputs, StockEngine
@@ -62,6 +64,11 @@ class Predictor:
     def __init__(self, model: ModelLike, threads: int = 1) -> None:
         if not isinstance(threads, int | np.integer) or threads < 1:
             raise TreeLRError(f"threads must be a whole number from 1 up, not {threads!r}.")
+        if not isinstance(model, str | os.PathLike | bytes | ModelProto):
+            raise TreeLRError(
+                f"Predictor takes an exported file, as a path, bytes or an onnx.ModelProto, but was given a "
+                f"{type(model).__name__}. For a fitted model, call Predictor(to_onnx(model))."
+            )
         proto = load_model(model)
         self.signature = signature = Signature.of(proto)
         self.threads = int(threads)
@@ -79,6 +86,7 @@ class Predictor:
             else StockEngine(proto, signature, self.threads)
         )
         self._category_ids = self._engine.category_ids
+        self._columns = columns_of(proto) if signature.text and not self._category_ids else ()
 
         # The fast path passes a NumPy array straight to the kernel, and returns None for any other input.
         self._fast_path: Callable[[object], Array | None] = _no_fast_path
@@ -95,8 +103,9 @@ class Predictor:
         Parameters
         ----------
         X : array-like, sparse matrix or table of shape (n_rows, n_features)
-            A pandas, polars or Arrow table, or a list of dicts, is matched by column name. An array or a sparse
-            matrix is read in the order of `signature.names`. A NumPy array of `signature.dtype` is the fastest.
+            A pandas, polars or Arrow table, a dict of columns, and rows that carry names (such as dicts, Series or
+            named tuples) are matched by column name. An array or a sparse matrix is read in the order of
+            `signature.names`. A NumPy array of `signature.dtype` is the fastest.
 
         Returns
         -------
@@ -176,10 +185,27 @@ class Predictor:
 
     def _rows(self, X: object) -> Rows:
         signature = self.signature
-        absent = self._absent_value() if is_sparse(X) else 0.0
+        absent = 0.0
+        if is_sparse(X):
+            self._refuse_stored_zero(X)
+            absent = self._absent_value()
         return to_rows(
-            X, names=signature.names, text=signature.text, named=signature.named, absent=absent, ids=self._category_ids
+            X,
+            names=signature.names,
+            text=signature.text,
+            named=signature.named,
+            absent=absent,
+            columns=self._columns,
+            ids=self._category_ids,
         )
+
+    def _refuse_stored_zero(self, X: Any) -> None:
+        if self.signature.source.get("stored_zero") == "unclear" and _stores_zero(X):
+            raise TreeLRError(
+                "The sparse matrix stores a zero. XGBoost reads that as a value, but this file reads every 0 as "
+                "missing, since the model was fitted on sparse rows. If those stored no zeros, call "
+                "X.eliminate_zeros() first. Otherwise export the model again with missing=nan (--missing nan)."
+            )
 
     def _absent_value(self) -> float:
         """What the source model reads for an entry that a sparse matrix does not store."""
@@ -190,6 +216,14 @@ class Predictor:
                 "matrix as missing values, while its other parts read them as 0. Pass a dense array."
             )
         return np.nan if meaning == "missing" else 0.0
+
+
+def _stores_zero(X: Any) -> bool:
+    stored = X.tocsr()
+    if not stored.has_canonical_format:  # repeated entries may add up to zero
+        stored = stored.copy()
+        stored.sum_duplicates()
+    return not stored.data.all()
 
 
 def _no_fast_path(_: object) -> None:

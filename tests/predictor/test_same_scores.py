@@ -1,0 +1,75 @@
+"""A table with awkward spellings scores alike through every reader and container, or is refused."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow.csv
+import pytest
+from treelr_export.cli.main import run
+
+from treelr_export import Predictor, TreeLRError, to_onnx
+from treelr_export.batch import score_file
+
+N_ROWS = 300
+SPELLINGS = {
+    "work": [" Private", "Private ", " State-gov", " ?", "Z\u00fcrich", "Zu\u0308rich", "none", "None"],
+    "hour": ["00", "02", "09", "10", "23"],
+    "zip": ["01234", "00501", "90210", "", "NA"],
+    "version": ["1.50", "2.0", "1e5", "0.25"],
+    "flag": ["TRUE", "FALSE", ""],
+    "outcome": ["unknown", "Unknown", "failure"],
+    "amount": [" 5", "?", "1.5", "-2", "1e1", "N/A"],
+}
+LOST_BY_PANDAS = {"code": ["2", "02", "3"], "hex": ["0e123456", "0e654321", "12345678"]}
+
+
+def containers(frame):
+    yield frame
+    yield frame.iloc[:, ::-1].astype("category")
+    yield frame.to_dict("records")
+    yield frame.to_dict("list")
+    yield list(frame.itertuples())
+    yield frame.to_numpy(object)
+
+
+def scores_of_file(onnx, path):
+    score_file(onnx, path, "scores.parquet")
+    return pd.read_parquet("scores.parquet").probability_1.to_numpy()
+
+
+@pytest.mark.parametrize("seed, lost", [(0, None), (1, None), (2, "code"), (3, "hex")])
+def test_every_route_gives_the_scores_of_the_training_file(seed, lost, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(seed)
+    spellings = SPELLINGS | ({lost: LOST_BY_PANDAS[lost]} if lost else {})
+    codes = {name: rng.integers(len(cells), size=N_ROWS) for name, cells in spellings.items()}
+    table = pd.DataFrame({name: np.array(spellings[name], object)[codes[name]] for name in rng.permutation([*codes])})
+    table.loc[0, ["work", "outcome", "hour"]] = "PRIVATE", "UNKNOWN", "2"  # too rare to be categories
+    margin = sum(rng.normal(size=10)[column] for column in codes.values())
+    table.assign(y=(margin > np.median(margin)).astype(int)).to_csv("train.csv", index=False)
+    table.to_csv("rows.csv", index=False)
+    ids = [word for name in ("version", lost) if name for word in ("--ids", name)]
+    assert run(["train", "train.csv", "--target", "y", *ids, "--threads", "1", "-o", "m.pkl"]) == 0
+    model = pickle.loads((tmp_path / "m.pkl").read_bytes())
+    plain = to_onnx(model, plain=True)
+    expected = scores_of_file("m.onnx", "rows.csv")
+    assert len(np.unique(expected)) > N_ROWS / 3
+
+    as_text = [
+        *containers(pd.read_csv("rows.csv", dtype=str)),
+        *containers(pd.read_csv("rows.csv", dtype=str, keep_default_na=False)),
+        pl.read_csv("rows.csv", infer_schema=False),
+    ]
+    inferred = [*containers(pd.read_csv("rows.csv")), pl.read_csv("rows.csv"), pyarrow.csv.read_csv("rows.csv")]
+    for scorer in (Predictor("m.onnx"), Predictor(plain)):
+        for X in as_text if lost else as_text + inferred:
+            np.testing.assert_allclose(scorer.predict_proba(X)[:, 1], expected, atol=1e-6)
+        for X in inferred if lost else ():
+            with pytest.raises(TreeLRError, match=f"Column '{lost}' holds"):
+                scorer.predict_proba(X)
+    pd.read_csv("rows.csv", dtype={lost: str}).to_parquet("rows.parquet")
+    np.testing.assert_allclose(scores_of_file(plain, "rows.csv"), expected, atol=1e-6)
+    for onnx in ("m.onnx",):
+        np.testing.assert_allclose(scores_of_file(onnx, "rows.parquet"), expected, atol=1e-6)
