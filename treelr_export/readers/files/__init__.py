@@ -6,4 +6,5 @@
 - `native`: the formats of XGBoost, LightGBM and CatBoost.
 - `allowlist`: the names that a file may use without --trust. Others load as placeholders (`treelr_export.inert`).
 - `sandbox`: a trial load in a child process, since a damaged file can crash the library that reads it.
+- `child_process`: how that child is started and limited on each system.
 """
