@@ -9,7 +9,7 @@ import pyarrow.csv
 import pytest
 from treelr_export.cli.main import run
 
-from treelr_export import Predictor, TreeLRError, to_onnx
+from treelr_export import Predictor, TreeLRClassifier, TreeLRError, to_onnx
 from treelr_export.batch import score_file
 
 N_ROWS = 300
@@ -63,7 +63,7 @@ def test_every_route_gives_the_scores_of_the_training_file(seed, lost, tmp_path,
         pl.read_csv("rows.csv", infer_schema=False),
     ]
     inferred = [*containers(pd.read_csv("rows.csv")), pl.read_csv("rows.csv"), pyarrow.csv.read_csv("rows.csv")]
-    for scorer in (Predictor("m.onnx"), Predictor(plain)):
+    for scorer in (Predictor("m.onnx"), Predictor(plain), model):
         for X in as_text if lost else as_text + inferred:
             np.testing.assert_allclose(scorer.predict_proba(X)[:, 1], expected, atol=1e-6)
         for X in inferred if lost else ():
@@ -71,5 +71,26 @@ def test_every_route_gives_the_scores_of_the_training_file(seed, lost, tmp_path,
                 scorer.predict_proba(X)
     pd.read_csv("rows.csv", dtype={lost: str}).to_parquet("rows.parquet")
     np.testing.assert_allclose(scores_of_file(plain, "rows.csv"), expected, atol=1e-6)
-    for onnx in ("m.onnx",):
+    for onnx in ("m.onnx", plain):
         np.testing.assert_allclose(scores_of_file(onnx, "rows.parquet"), expected, atol=1e-6)
+
+
+def test_updates_follow_the_rule_for_trained_and_learned_categories(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+
+    def clicks(hours):
+        hour = rng.choice(hours, 600)
+        return pd.DataFrame({"hour": hour, "y": (rng.random(600) < np.where(hour > "05", 0.8, 0.2)).astype(int)})
+
+    first, second, third = clicks(["02", "09"]), clicks(["02", "09", "07"]), clicks(["02", "09", "07"])
+    model = TreeLRClassifier(n_jobs=1).fit(first[["hour"]], first.y).partial_fit(second[["hour"]], second.y)
+    (tmp_path / "m.pkl").write_bytes(pickle.dumps(model))
+    scores = []
+    for index, rows in enumerate([third, third.astype(int)]):
+        rows.to_parquet("rows.parquet")
+        assert run(["update", "m.pkl", "rows.parquet", "--target", "y", "-o", f"{index}.pkl", "--force"]) == 0
+        fitted = pickle.loads(pickle.dumps(model)).partial_fit(rows[["hour"]], rows.y)
+        for scorer in (Predictor(f"{index}.onnx"), fitted):
+            scores.append(scorer.predict_proba([{"hour": hour} for hour in rows.hour]))
+    np.testing.assert_allclose(scores, [scores[0]] * 4, atol=1e-6)

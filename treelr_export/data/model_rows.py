@@ -46,7 +46,7 @@ def stream_rows(
         batch = pa.RecordBatch.from_arrays(block.columns[: len(names)], names)
         first_row = int(block.rows_in_file[0]) if len(batch) else 1
         with reading(block.file):
-            rows = to_rows(batch, names=names, text=text, ids=ids, first_row=first_row)
+            rows = to_rows(batch, names=names, text=text, columns=columns, ids=ids, first_row=first_row)
         yield rows, replace(block, columns=block.columns[len(names) :])
 
 

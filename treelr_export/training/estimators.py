@@ -11,13 +11,13 @@ from sklearn.utils import Tags, check_array, check_consistent_length, column_or_
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from treelr_export.data.frames import to_rows
+from treelr_export.data.frames import has_names, to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
-from treelr_export.model.columns import Rows
+from treelr_export.model.columns import Column, Rows
 from treelr_export.readers.source import Source
 from treelr_export.training.convert import to_source
-from treelr_export.training.features import as_frame, checked_frame, checked_weights
+from treelr_export.training.features import checked_frame, checked_weights
 from treelr_export.training.fitted import FORMAT_VERSION, Fitted
 from treelr_export.training.fitting import TrainingData, checked_settings, fit
 from treelr_export.training.online.mixin import PartialFitMixin
@@ -71,21 +71,26 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
             cache[classes] = to_source(self.model_, classes, name=type(self).__name__, named=named)
         return cache[classes]
 
-    def _to_rows(self, X: Any) -> Rows:
-        """Internal: X as rows of the model's columns. A table is matched by name, and extra columns are ignored."""
+    def _to_rows(self, X: Any, columns: tuple[Column, ...] = ()) -> Rows:
+        """Internal: X as rows of the model's columns. A table is matched by name, and extra columns are ignored.
+
+        `columns` are the model's, with any categories that it has learned since training.
+        """
         check_is_fitted(self)
         names = [column.name for column in self.model_.columns]
         text = [column.name for column in self.model_.columns if column.is_text]
         named = hasattr(self, "feature_names_in_")
-        if (frame := as_frame(X)) is None or not named:
+        frame = X
+        if not (named and has_names(X)):
             frame = checked_frame(self, X, reset=False)
             frame.columns = list(self.feature_names_in_) if named else names
-        elif not len(frame):
-            raise TrainingError("The table has no rows. Pass at least one.")
         try:
-            return to_rows(frame, names=names, text=text, named=named)
+            rows = to_rows(frame, names=names, text=text, named=named, columns=columns or self.model_.columns)
         except TreeLRError as error:
             raise TrainingError(error.message) from None
+        if not len(rows):
+            raise TrainingError("The table has no rows. Pass at least one.")
+        return rows
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -309,7 +314,7 @@ class TreeLRClassifier(ClassifierMixin, PartialFitMixin, _TreeLR):  # type: igno
         >>> model.predict_proba([["phone"], ["tv"]]).round().tolist()
         [[1.0, 0.0], [0.0, 1.0]]
         """
-        return self._probabilities(self._to_rows(X))
+        return self._probabilities(X)
 
     def predict(self, X: Any) -> Array:
         """Predict the most probable class.

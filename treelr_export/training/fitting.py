@@ -65,7 +65,9 @@ def fit(data: TrainingData, settings: Settings, progress: StepCallback, test: In
         return FitResult(fit_models([MODEL], problem)[MODEL], validation, {})
     models = fit_models(list(plans), problem)
     text = [column.name for column in problem.columns if column.is_text]
-    rows = to_rows(data.frame.iloc[test].set_axis(data.names, axis=1), names=data.names, text=text)
+    rows = to_rows(
+        data.frame.iloc[test].set_axis(data.names, axis=1), names=data.names, text=text, columns=problem.columns
+    )
     test_scores = {name: model.scores(rows) for name, model in models.items()}
     del problem
     if refit:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length, column_or_1d
 
 from treelr_export.model.arrays import Array, Floats
-from treelr_export.model.columns import Rows
+from treelr_export.model.columns import Column, Rows
 from treelr_export.readers.source import Source
 from treelr_export.training.features import checked_weights
 from treelr_export.training.fitted import Fitted
@@ -31,7 +31,7 @@ class PartialFitMixin:
 
         def __sklearn_is_fitted__(self) -> bool: ...
         def _base_source(self) -> Source: ...
-        def _to_rows(self, X: Any) -> Rows: ...
+        def _to_rows(self, X: Any, columns: tuple[Column, ...] = ()) -> Rows: ...
 
     def partial_fit(
         self, X: Any, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
@@ -69,7 +69,7 @@ class PartialFitMixin:
             )
         if not self.__sklearn_is_fitted__():
             return cast(Self, cast(Any, self).fit(X, y, sample_weight))
-        rows, labels = self._to_rows(X), column_or_1d(y, warn=True)
+        rows, labels = self._to_rows(X, self._to_source().scorer.columns), column_or_1d(y, warn=True)
         check_consistent_length(rows.numbers, labels)
         indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
         if len(unknown := np.flatnonzero(indices < 0)):
@@ -82,8 +82,12 @@ class PartialFitMixin:
         self.online_ = head.state
         return self
 
-    def _probabilities(self, rows: Rows) -> Floats:
-        return self.model_.scores(rows) if self.online_ is None else self._to_source().reference(rows).scores
+    def _probabilities(self, X: Any) -> Floats:
+        if getattr(self, "online_", None) is None:
+            rows = self._to_rows(X)
+            return self.model_.scores(rows)
+        source = self._to_source()
+        return source.reference(self._to_rows(X, source.scorer.columns)).scores
 
     def _to_source(self) -> Source:
         base = self._base_source()

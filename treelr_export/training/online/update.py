@@ -223,7 +223,7 @@ def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[t
     """Blocks of rows, their class indices, and the fraction of the file that has been read."""
     scorer = head.base.scorer
     classes: Array = np.array(scorer.classes, object)
-    for rows, block in stream_rows(file, scorer.columns, named=head.base.named, beside=[(target, "text")]):
+    for rows, block in stream_rows(file, head.scorer().columns, named=head.base.named, beside=[(target, "text")]):
         if not len(rows):
             continue
         with reading(file.path):

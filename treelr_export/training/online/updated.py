@@ -81,7 +81,7 @@ class UpdatedModel:
         source = self._to_source()
         names = [column.name for column in source.scorer.columns]
         text = [column.name for column in source.scorer.columns if column.is_text]
-        output = source.reference(to_rows(X, names=names, text=text, named=source.named))
+        output = source.reference(to_rows(X, names=names, text=text, named=source.named, columns=source.scorer.columns))
         if not output.scored.all():
             raise TreeLRError(
                 f"The model's parts cannot score row {output.scored.argmin() + 1}: it holds a value that they "
