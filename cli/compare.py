@@ -1,23 +1,24 @@
-"""`treelr-export compare ROWS --target COLUMN`"""
+"""`treelr-export compare ROWS... --target COLUMN`"""
 
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from treelr_export.data.source import TableSource
 from treelr_export.errors import TreeLRError
 
 from .export import check_output
 from .options import Header
 from .render import Json, note, progress, show
-from .table_options import Drop, Ids, Keep, Positive, Target, Task, Time
+from .table_options import Drop, Encoding, Ids, Keep, Positive, Rows, Target, Task, Time
 
 Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
 Threads = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=1024))]
 
 
 def compare(
-    rows: Path,
+    rows: Rows,
     /,
     *,
     target: Target,
@@ -30,6 +31,8 @@ def compare(
     time: Time = None,
     task: Task = None,
     header: Header = None,
+    encoding: Encoding = None,
+    subsample: float = 1.0,
     max_rows: Annotated[int, Parameter(validator=validators.Number(gte=100))] = 100_000,
     seed: Seed = 0,
     threads: Threads = None,
@@ -41,12 +44,12 @@ def compare(
 
     Parameters
     ----------
-    rows
-        A CSV, TSV or Parquet file.
     output
         The page to write; report.html by default.
     group
         Columns to try the model without, as in `history=clicks_7d,views_*`. Repeat it for each group.
+    subsample
+        The fraction of rows to read, at random. The others take no memory.
     max_rows
         The most rows to train on. A larger table is sampled.
     seed
@@ -55,7 +58,8 @@ def compare(
         The default is every core.
     """
     path = output or Path("report.html")
-    check_output(path, [rows])
+    source = TableSource.of(rows, encoding)
+    check_output(path, source.inputs)
     if path.suffix.lower() not in (".html", ".htm"):
         raise TreeLRError(f"The report is an HTML page, so its name must end in .html, which {path} does not.")
 
@@ -66,7 +70,8 @@ def compare(
 
         if output is None and path.exists() and not page.is_report(path):
             raise TreeLRError(f"{path} exists, and `compare` did not write it. Name the output with -o.")
-        table = read_prepared(rows, TableOptions(target, ids, drop, keep, positive, time, task), header=header)
+        options = TableOptions(target, ids, drop, keep, positive, time, task)
+        table = read_prepared(source, options, header=header, subsample=subsample, seed=seed)
         with replacing(path) as draft:  # a path that cannot be written fails before the training, not after
             result = experiment.compare(
                 table, groups=group, max_rows=max_rows, seed=seed, threads=threads, progress=update

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from treelr_export.data.source import TableSource
+
 from .options import Header
 from .render import Flag, Json, progress, show
 from .table_options import Encoding, FirstIndex, Rows
@@ -40,7 +42,6 @@ def predict(
         Threads that score. One more reads the file.
     """
     from treelr_export.batch import score_file
-    from treelr_export.data.source import TableSource
 
     source = TableSource.of(rows, encoding, first_index)
     with progress(f"Scoring {source.name}", total=1) as update:

@@ -1,16 +1,17 @@
-"""`treelr-export train ROWS --target COLUMN`"""
+"""`treelr-export train ROWS... --target COLUMN`"""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from treelr_export.data.source import TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
 from .export import check_output, default_output
 from .options import Header
 from .render import Json, progress, show
-from .table_options import Drop, Ids, Keep, Positive, Target, Task, Time
+from .table_options import Drop, Encoding, Ids, Keep, Positive, Rows, Target, Task, Time
 
 Trees = Literal[
     "xgboost",
@@ -26,7 +27,7 @@ Trees = Literal[
 
 
 def train(
-    rows: Path,
+    rows: Rows,
     /,
     *,
     target: Target,
@@ -38,6 +39,7 @@ def train(
     time: Time = None,
     task: Task = None,
     header: Header = None,
+    encoding: Encoding = None,
     trees: Trees = "xgboost",
     head: Literal["auto", "l2", "l1", "textbook", "none"] = "auto",
     held_out: float | None = None,
@@ -51,8 +53,6 @@ def train(
 
     Parameters
     ----------
-    rows
-        A CSV, TSV or Parquet file.
     output
         The pickle to write; model.pkl by default. The graph goes beside it, with the ending .onnx.
     trees
@@ -62,7 +62,7 @@ def train(
     held_out
         The fraction of rows that the head learns from and the trees do not.
     subsample
-        The fraction of rows to learn from.
+        The fraction of rows to read, at random. The others take no memory.
     negative_rate
         The fraction of negative rows to keep. Probabilities stay calibrated.
     seed
@@ -74,8 +74,9 @@ def train(
     graph = default_output(pickle)
     if pickle.suffix.lower() == ".onnx":
         raise TreeLRError(f"-o names the pickle, and the graph goes beside it. Try -o {pickle.with_suffix('.pkl')}.")
+    source = TableSource.of(rows, encoding)
     for path in (pickle, graph):
-        check_output(path, [rows])
+        check_output(path, source.inputs)
     if not 0 <= seed < 2**32:
         raise TreeLRError(f"--seed is {seed}, but must be from 0 to {2**32 - 1}.")
     if threads is not None and not 1 <= threads <= 1024:
@@ -89,9 +90,8 @@ def train(
         if output is None:
             check_replaceable(pickle, graph)
         options = TableOptions(target, ids, drop, keep, positive, time, task)
-        prepared = read_prepared(rows, options, header=header)
-        parameters = {"trees": named_trees(trees, prepared.task), "head": head, "held_out": held_out}
-        parameters |= {"subsample": subsample, "n_jobs": threads}
+        prepared = read_prepared(source, options, header=header, subsample=subsample, seed=seed)
+        parameters = {"trees": named_trees(trees, prepared.task), "head": head, "held_out": held_out, "n_jobs": threads}
         if negative_rate != 1:
             if prepared.task != "binary":
                 raise TreeLRError("--negative-rate needs a target of two classes. Use --subsample instead.")

@@ -168,12 +168,13 @@ GOOD = "a,b\n" + "".join(f"{n},1\n" for n in range(50))
         (GOOD, '{"a": 1, "b": 2}', "^two: It reads as JSON Lines, but one is CSV"),
         ('{"a": 1}', '{"a": 1}\n{"a": [1]}', "^two: Column 'a' holds a nested value in row 2"),
         ('{"a": 1}', '{"a": 1}\n{"a": ', "^two: Row 2 is not one whole JSON object"),
+        ('{"a": 1}', '// day 2\n{"a": 1}', "^two: Row 1 is not one whole JSON object"),
         ('{"a": 1}', '[{"a": 1}]', "^two: Row 1 .* lines=True"),
         ('{"a": 1}', '{"a": "\\ud83d"}', "^two: Column 'a' holds half of a surrogate pair in row 1"),
         ("1 1:2", "1 1:2\n0 2:x", "^two: Row 2 is not in the LibSVM format"),
         ("1 1:2", "1 1:2\n0 2:1 1:1 2:3", "^two: Row 2 has index 2 twice"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_message_names_the_file_and_its_row(first, second, message):
     with pytest.raises(TreeLRError, match=message):

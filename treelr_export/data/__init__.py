@@ -15,6 +15,7 @@ json_lines    JSON Lines
 libsvm        LibSVM text
 cells         columns of text to numbers, timestamps and categories, whichever format they came from
 model_rows    a table file as a model's input `Rows`
+model_files   telling a saved model from a table, where a command takes both
 scores        the file of expected scores that `--expect` names
 writer        CSV, TSV and Parquet output
 atomic        replacing a file atomically

@@ -62,7 +62,8 @@ class JsonLinesFile:
 
 
 def is_json(head: str) -> bool:
-    return bool(re.match(r'\ufeff?\s*(\[\s*)?\{\s*("[^"]*"\s*:|\})', head))
+    """Also true for an array, and for objects below a comment, which are then refused as JSON and not as CSV."""
+    return bool(re.match(r'\ufeff?\s*((//|#|```).*\s+)?(\[\s*)?\{\s*("[^"]*"\s*:|\})', head))
 
 
 def open_json_lines(file: SourceFile) -> JsonLinesFile:

@@ -19,7 +19,7 @@ from treelr_export.model.arrays import Array, Ints
 BLOCK_CELLS = 1 << 20
 MAX_COLUMNS = 100_000  # in the formats whose rows name their columns
 _MAX_LINE_BYTES = 1 << 24
-_CODECS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"} | {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 
 
 @dataclass(frozen=True)
