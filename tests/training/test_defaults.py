@@ -90,12 +90,14 @@ def test_large_quantities_and_codes_are_neither_ids_nor_dates():
 
 
 FORMATS = ["%Y-%m-%dT%H:%M:%S+02:00", "%m/%d/%y %H:%M", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%Y/%m/%d"]
+FORMATS += ["%H:%M %d/%m/%Y"]
 SPELLINGS = {spelling: WHEN.dt.strftime(spelling) for spelling in FORMATS}
 SPELLINGS |= {
     spelling: WHEN.dt.strftime(spelling).astype(np.int64) for spelling in ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H%M%S")
 }
 SPELLINGS |= {f"epoch times {scale}": SECONDS * scale for scale in (1, 1.0, 1000, 10**6, 10**9)}
 SPELLINGS |= {"datetime": WHEN, "zoned": WHEN.dt.tz_localize("Asia/Tokyo"), "date": WHEN.dt.date}
+SPELLINGS |= {"Chinese": WHEN.map(lambda day: f"{day.year}年{day.month}月{day.day}日")}
 SPELLINGS |= {"category": SPELLINGS["%d %b %Y"].astype("category")}
 
 
@@ -145,6 +147,18 @@ def test_a_model_does_not_carry_the_last_days_luck_into_later_rows():
     later = frame.assign(ts=1_800_000_000)
     assert TreeLRClassifier(few_trees()).fit(frame, y).predict_proba(later)[:, 1].mean() < 0.65
     assert TreeLRClassifier(few_trees(), keep=["ts"]).fit(frame, y).predict_proba(later)[:, 1].mean() > 0.7
+
+
+def test_a_lasting_change_in_the_rate_moves_the_intercept_and_one_good_spell_does_not():
+    rng = np.random.default_rng(1)
+    frame = pd.DataFrame({"x": rng.normal(size=4000), "ts": 1_700_000_000 + 600 * np.arange(4000)})
+    for rates, expected in ((np.linspace(0.1, 0.5, 4000), 0.48), (np.repeat([0.2] * 19 + [0.6], 200), 0.22)):
+        model = fitted(frame.assign(y=rng.random(4000) < rates))
+        assert model.predict_proba(frame)[:, 1].mean() == pytest.approx(expected, abs=0.05)
+
+
+def test_dates_among_placeholders_are_left_out():
+    assert roles(rows(c=SPELLINGS["%Y/%m/%d"].mask(AD < 8, "9999/12/31")))["c"] == "left out"
 
 
 def test_a_number_that_looks_like_an_epoch_is_reported_and_can_be_kept():

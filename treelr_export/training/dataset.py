@@ -180,7 +180,7 @@ def prepare(table: pa.Table, options: TableOptions) -> Prepared:
         summaries[name] = ColumnSummary(name, "left out", f"{reason} (--keep turns this off)")
     if detected.column is not None:
         time, frame[detected.column] = detected.column, detected.times
-        detail = f"{detected.description}; orders the rows, and is not a feature (--keep turns this off)"
+        detail = f"{detected.description}; orders the rows, and is not a feature (--time or --keep changes this)"
         summaries[time] = ColumnSummary(time, "time", detail)
     long_ids = [name for name, values in undeclared.items() if name not in summaries and holds_long_ids(values, name)]
     options = replace(options, ids=(*options.ids, *long_ids))

@@ -16,14 +16,15 @@ MONTH_NAME = rf"(?:{'|'.join(MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|
 _YEAR, _MONTH, _DAY = r"(?:1[89]|2[01])\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
 _ORDINAL = r"\d{1,4}(?:st|nd|rd|th)?"
 _SPELLINGS = (
-    rf"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}",
+    rf"{_YEAR}[-/. ] ?{_MONTH}[-/. ] ?{_DAY}\.?|{_YEAR}[年년] ?{_MONTH}[月월](?: ?{_DAY}[日일].*)?",
     rf"{_YEAR}(?:[-/](?:0[1-9]|1[0-2])|-?q[1-4]|-w\d\d|\d{{4}}[t ]\d\d[\d:]*z?)",
     rf"{_DAY}[./-] ?{_DAY}[./-] ?{_YEAR}",
     rf"{_DAY}[/-]{_DAY}[/-]\d\d|[0-3]\d\.[0-3]\d\.\d\d|{_MONTH}/{_YEAR}",  # 1.2.10 is a version
     rf"(?:[a-z]{{3,9}},? )?(?:{_ORDINAL}\.?[ /-]?)?{MONTH_NAME}[ ,/-]*{_ORDINAL}(?:[/-]\d+)?",
 )
-_DATE = rf"(?i)^(?:{'|'.join(_SPELLINGS)})(?:[ T,:_]|$)"
-_MIN_DATE_FRACTION = 0.9  # of the values; the rest, such as "unknown" or 0000-00-00, count as missing
+_DATE = rf"(?i)^(?:\d\d?:[\d:]+ (?:[ap]m )?)?(?:{'|'.join(_SPELLINGS)})(?:[ T,:_]|$)"
+_NO_DATE = r"\D*$|.*\b(?:0000|0001|9999)\b(?:[-/.]\d\d[-/.]|$)"  # such as "unknown" or 9999-12-31
+_MIN_DATE_FRACTION = 0.9  # of the values; the rest count as missing
 _SAMPLE_ROWS = 1000
 # Dates written as one integer, by their number of digits. The formats of the second table need a name such as "date".
 _DIGIT_FORMATS = {8: ["%Y%m%d", "%y%m%d%H"], 10: ["%Y%m%d%H"], 12: ["%Y%m%d%H%M"], 14: ["%Y%m%d%H%M%S"]}
@@ -55,7 +56,7 @@ def read_dates(values: pd.Series, name: str) -> pd.Series | None:
         plain = values if values.dtype.kind == "M" else values.astype(object)
         return pd.to_datetime(plain, utc=True, errors="coerce").dt.tz_localize(None)
     if kind == "string" and not sample.str.fullmatch(r"\s*[0-9]+(\.[0-9]*)?\s*").all():
-        is_date = sample.str.strip().str.match(_DATE)[sample.str.contains(r"\d")]
+        is_date = sample.str.strip().str.match(_DATE)[~sample.str.match(_NO_DATE)]
         return _from_text(values, name) if len(is_date) and _mostly_dates(is_date, len(sample), name) else None
     if kind not in ("string", "integer", "floating", "mixed-integer-float", "decimal"):
         return None
@@ -91,14 +92,16 @@ def time_order(values: pd.Series, name: str) -> Ints:
 
 
 def _mostly_dates(is_date: pd.Series, n_values: int, name: str) -> bool:
-    """`is_date` covers the values with a digit. Words such as "never" may fill a column that is named as a time."""
-    return bool(is_date.mean() >= _MIN_DATE_FRACTION and (names_a_time(name) or len(is_date) >= n_values / 2))
+    """`is_date` leaves out placeholders, such as "never". They may fill a column that is named as a time."""
+    return bool(is_date.mean() >= _MIN_DATE_FRACTION and (names_a_time(name) or len(is_date) >= n_values / 5))
 
 
 def _from_text(values: pd.Series, name: str) -> pd.Series:
     codes, distinct = pd.factorize(values)
     cells = pc.utf8_trim_whitespace(pa.array([str(value) for value in distinct], pa.string()))
     cells = pc.if_else(pc.match_substring_regex(cells, _DATE), cells, None)
+    cells = pc.replace_substring_regex(cells, r"^(\d\d?:[\d:]+(?: [APap][Mm])?) (.*)", r"\2 \1")
+    cells = pc.replace_substring_regex(cells, r"^(\d{4})[年년] ?(\d+)[月월] ?(\d+)[日일].*", r"\1-\2-\3")
     location = CellLocation(name, np.arange(len(cells)))
 
     def parsed(cells: pa.Array) -> tuple[pd.Series, bool]:

@@ -32,7 +32,7 @@ def holds_long_ids(values: pd.Series, name: str) -> bool:
     if names_an_id(name):
         return True
     sizes = np.abs(distinct[np.abs(distinct) > 1])  # 0 and -1 stand for no ID
-    if names_a_quantity(name) or (kind != "integer" and sizes.max() >= _FLOAT64_EXACT):
+    if names_a_quantity(name) or ("float" in kind and sizes.max() >= _FLOAT64_EXACT):
         return False
     if np.median(sizes) >= _FLOAT64_EXACT:
         return True

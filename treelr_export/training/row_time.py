@@ -147,6 +147,8 @@ def _calendars(columns: Mapping[str, pd.Series], order: Ints | None) -> Iterator
 
 def _part_numbers(values: pd.Series, part: str) -> pd.Series | None:
     """Years, months or days as numbers, or None if the column holds something else."""
+    if not all(map(pd.api.types.is_scalar, values.iloc[:100])):
+        return None
     codes, distinct = pd.factorize(values)
     text = pd.Series([str(value).strip().lower() for value in distinct], dtype=object)
     if part == "month" and text.str.fullmatch(MONTH_NAME).all():
