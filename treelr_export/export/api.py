@@ -7,6 +7,7 @@ from onnx import ModelProto
 from treelr_export._format import listing
 from treelr_export.errors import ParityError, names_arguments
 from treelr_export.export.parity.checker import check_parity
+from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.report import Parity
 from treelr_export.export.pipeline import GraphOptions, edge_rows_of, export_model, no_progress, wanted_outputs
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
@@ -197,8 +198,11 @@ def verify(
     edges = edge_rows_of(source.scorer, signature.dtype)
     same_model = signature.source.get("hash") == model_hash(source.scorer)
     other = "The file was exported from another model, or with other options"
+    labels = LabelCheck(source, signature.decision)
     try:
-        parity = check_parity(source, every_engine(proto), edges, user_rows=rows, progress=progress or no_progress)
+        parity = check_parity(
+            source, every_engine(proto), edges, labels, user_rows=rows, progress=progress or no_progress
+        )
     except ParityError as error:
         raise ParityError(str(error) if same_model else f"{error}\n{other}.") from None
     if not same_model:  # the rows come from this model, so they could miss a split that only the other has

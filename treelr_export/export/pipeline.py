@@ -18,6 +18,7 @@ from treelr_export.export.parity.as_given import check_as_given
 from treelr_export.export.parity.bounds import ABSOLUTE
 from treelr_export.export.parity.checker import RoundingError, check_parity
 from treelr_export.export.parity.edge_rows import EdgeRows
+from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.report import Parity
 from treelr_export.graph.build import build_model
 from treelr_export.graph.metadata import GOLDEN_KEY, Signature
@@ -25,6 +26,7 @@ from treelr_export.kernel.leaf_finder import leaf_finder
 from treelr_export.model.arrays import Dtype, round_down
 from treelr_export.model.columns import Rows
 from treelr_export.model.hash import model_hash
+from treelr_export.model.precision import counts_votes
 from treelr_export.model.prune import prune
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.predictor.benchmark import Benchmark, glance
@@ -80,7 +82,8 @@ class Export:
         if self.n_nodes < n_trained:
             lines.append(f"pruned from {n_trained:,} to {self.n_nodes:,} nodes, which changes no score")
         if self.widened:
-            lines.append("summed in higher precision, which is slower, because float32 came too near the parity bound")
+            reason = "would break tied votes" if counts_votes(self.source.scorer) else "came too near the parity bound"
+            lines.append(f"summed in higher precision, which is slower, because float32 {reason}")
         fields = [("Found", lines), *Signature.of(self.proto).fields(), ("Missing", [self.source.missing])]
         fields.append(("Settled", [str(fact) for fact in self.source.findings]))
         fields.append(("Not used", [listing(self.source.unused, 50)] if self.source.unused else []))
@@ -131,8 +134,9 @@ def _precise_enough(
 ) -> Export:
     """The graph that sums in float32, unless the one that sums more precisely is needed."""
     narrow = None
-    with suppress(RoundingError):
-        narrow = _build_and_check(source, scorer, rows, graph, progress, wide=False)
+    if not counts_votes(source.scorer):
+        with suppress(RoundingError):
+            narrow = _build_and_check(source, scorer, rows, graph, progress, wide=False)
     # Past half the bound on the rows that were tried, other rows might pass it. Unless the error is the library's.
     if narrow and narrow.error <= ABSOLUTE / 2:
         return narrow
@@ -170,7 +174,10 @@ def _build_and_check(
 
     engines = every_engine(proto)
     extra = [golden.matrix] if golden else []
-    parity = check_parity(source, engines, edges, user_rows=rows, extra=extra, progress=progress)
+    labels = LabelCheck(source, scorer.decision)
+    parity = check_parity(source, engines, edges, labels, user_rows=rows, extra=extra, progress=progress)
+    if scorer.decision == source.scorer.decision and (decision := labels.better_decision()):
+        return _build_and_check(source, replace(scorer, decision=decision), rows, graph, progress, wide=wide)
     if golden:
         golden.check(engines)
     return Export(proto, source, parity, scorer.forest.n_nodes, wide)

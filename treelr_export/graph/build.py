@@ -63,7 +63,7 @@ class ScoringGraph:
     signature: Signature
     n_scores: int
     scores: str  # float32, (n_rows, n_scores)
-    best_class: str  # int64, (n_rows,): the index of the highest score. Only for a classifier
+    best_class: str  # int64, (n_rows,): the index of the row's class. Only for a classifier
     margins: str  # float32, (n_rows, n_margins). Only if an output needs margins
 
     def __init__(
@@ -95,6 +95,7 @@ class ScoringGraph:
             named=named,
             source=source,
             tensor_from=plan.from_rows if plan else None,
+            decision=scorer.decision,
         )
         needs_margins = any(spec.needs_margins for spec in specs)
         if scorer.link in KERNEL_LINKS and not needs_margins and not wide:
@@ -113,10 +114,11 @@ class ScoringGraph:
             core = replace(core, n_columns=core.n_columns + scorer.n_margins, offsets=True)
         else:
             core = replace(core, bias=scorer.bias)
-        results = self._operator(x, replace(core, link=scorer.link), labels=scorer.classes is not None)
+        takes_argmax = scorer.classes is not None and scorer.decision is None  # the only rule that the kernel has
+        results = self._operator(x, replace(core, link=scorer.link), labels=takes_argmax)
         self.scores = results[0]
         if scorer.classes is not None:
-            self.best_class = results[1]
+            self.best_class = results[1] if takes_argmax else self._class_from_scores()
 
     def _link_after_operator(self, wide: bool) -> str:
         """The operator gives the trees' sums, and the rest follows in float64. Returns the float64 margins."""
@@ -127,8 +129,15 @@ class ScoringGraph:
         margins = g.Add(sums, self._front.term_sum() if scorer.terms else scorer.bias.astype(np.float64))
         self.scores = g.cast(any_link(g, margins, scorer.n_margins, scorer.link), np.float32)
         if scorer.classes is not None:
-            self.best_class = _argmax(g, self.scores)
+            self.best_class = self._class_from_scores()
         return margins
+
+    def _class_from_scores(self) -> str:
+        g, decision = self.g, self.scorer.decision
+        if decision is None:
+            return _argmax(g, self.scores)
+        positive = g.Gather(self.scores, np.int64(1), axis=1)
+        return g.cast(g.GreaterOrEqual(positive, decision.lowest_positive), np.int64)
 
     def labels(self) -> str:
         """(n_rows,): each row's class."""

@@ -17,9 +17,9 @@ from treelr_export.errors import TreeLRError
 from treelr_export.graph.protos import ModelProto, TensorProto, ValueInfoProto
 from treelr_export.model.arrays import Array, Dtype
 from treelr_export.model.columns import Column, Rows
-from treelr_export.model.scorer import ClassLabel
+from treelr_export.model.scorer import ClassLabel, Decision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds the decision threshold, and a file without one is written as version 1
 GOLDEN_KEY, GOLDEN_VERSION = "treelr.golden", 1
 N_ORDINARY_ROWS = 12  # the first golden rows
 CATEGORIES_OF = "labels of "  # with a column's name, the name of the node that looks up its categories
@@ -133,6 +133,9 @@ class Signature:
         The source model's description, hash and library versions.
     tensor_from : int or None
         The batch size from which stock onnxruntime runs the tensor form, if the file has one.
+    decision : tuple of (float, bool) or None
+        The `threshold` above which `label` is the second class, and whether it is `inclusive`. None where `label` is
+        the most probable class.
     outputs : tuple of str
         The names of the outputs.
     input_tensors, output_tensors : tuple of Tensor
@@ -155,6 +158,7 @@ class Signature:
     named: bool
     source: Mapping[str, Any]
     tensor_from: int | None
+    decision: Decision | None = None
     input_tensors: tuple[Tensor, ...] = ()  # both are empty while the graph is being built
     output_tensors: tuple[Tensor, ...] = ()
 
@@ -164,13 +168,14 @@ class Signature:
         try:
             entries = metadata(proto)
             layout = json.loads(entries["treelr.format"])
-            if layout["version"] != FORMAT_VERSION:
+            if layout["version"] not in range(1, FORMAT_VERSION + 1):
                 raise TreeLRError(
-                    f"{name} has format version {layout['version']}, but this treelr-export reads version "
+                    f"{name} has format version {layout['version']}, but this treelr-export reads 1 to "
                     f"{FORMAT_VERSION}. Upgrade treelr-export."
                 )
             classes = json.loads(entries["treelr.classes"])
             inputs = json.loads(entries["treelr.inputs"])
+            rule = layout["decision"] if layout["version"] > 1 else None
             tensor_columns = inputs | {"probabilities": classes}
             return cls(
                 names=tuple(map(str, layout["columns"])),
@@ -180,6 +185,7 @@ class Signature:
                 named=bool(layout["named"]),
                 source=dict(json.loads(entries["treelr.source"])),
                 tensor_from=layout["tensor_from"],
+                decision=None if rule is None else Decision(float(rule["threshold"]), bool(rule["inclusive"])),
                 input_tensors=tuple(Tensor.of(value, tensor_columns) for value in proto.graph.input),
                 output_tensors=tuple(Tensor.of(value, tensor_columns) for value in proto.graph.output),
             )
@@ -191,25 +197,35 @@ class Signature:
     def metadata(self) -> dict[str, str]:
         """The entries that `of` reads back."""
         inputs = {"X": self.numeric} | ({"X_text": self.text} if self.text else {})
-        layout = {
-            "version": FORMAT_VERSION,
+        layout: dict[str, object] = {
+            "version": 1,
             "columns": self.names,
             "named": self.named,
             "tensor_from": self.tensor_from,
         }
+        if self.decision is not None:  # a reader of version 1 would ignore it, and give wrong labels
+            layout |= {"version": FORMAT_VERSION, "decision": self.decision._asdict()}
         entries = {"format": layout, "inputs": inputs, "classes": self.classes, "source": self.source}
         return {f"treelr.{key}": json.dumps(value, sort_keys=True) for key, value in entries.items()}
 
     def fields(self, limit: int = 6) -> list[tuple[str, list[str]]]:
         """The inputs and outputs as titled lines of a report, with up to `limit` columns listed for each."""
-        return [
+        fields = [
             ("Inputs", [tensor.line(limit) for tensor in self.input_tensors]),
             ("Outputs", [tensor.line(limit) for tensor in self.output_tensors]),
         ]
+        if self.decision is not None and self.classes is not None:
+            bound = f"{'at least' if self.decision.inclusive else 'above'} {self.decision.threshold:.9g}"
+            fields.append(("Label", [f"{self.classes[1]} where its probability is {bound}, else {self.classes[0]}"]))
+        return fields
 
     def to_dict(self) -> dict[str, Any]:
         """The inputs and outputs, as `--json` prints them."""
-        return {"inputs": list(map(asdict, self.input_tensors)), "outputs": list(map(asdict, self.output_tensors))}
+        return {
+            "inputs": list(map(asdict, self.input_tensors)),
+            "outputs": list(map(asdict, self.output_tensors)),
+            "decision": self.decision and self.decision._asdict(),
+        }
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:

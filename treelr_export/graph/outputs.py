@@ -33,7 +33,9 @@ class OutputSpec:
 
 
 def predicted_class(signature: Signature, scores: Array) -> Array:
-    """The index of each row's first highest score. For two classes `argmax` takes as long as a small model."""
+    """The index of each row's class. For two classes `argmax` takes as long as a small model."""
+    if signature.decision is not None:
+        return (scores[:, 1] >= signature.decision.lowest_positive).astype(np.intp)
     best: Array = (
         scores.argmax(axis=1)
         if scores.shape[1] != 2 or len(scores) < 128

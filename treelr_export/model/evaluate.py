@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from treelr_export.model.arrays import Bools, Floats, Ints, offsets
+from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets
 from treelr_export.model.forest import Forest
 from treelr_export.model.link import Affine, Branches, Interpolate, Link, Log, Step
-from treelr_export.model.scorer import NumberTerm, Scorer, Term
+from treelr_export.model.scorer import Decision, NumberTerm, Scorer, Term
 
 
 def is_missing(x: Floats, low: Floats | float, high: Floats | float) -> Bools:
@@ -69,6 +69,14 @@ def margins(scorer: Scorer, matrix: Floats, reached: Ints | None = None) -> Floa
 def scores(scorer: Scorer, matrix: Floats, reached: Ints | None = None) -> Floats:
     """(n_rows, n_classes) probabilities, or (n_rows, n_targets) predictions."""
     return apply_link(scorer.link, margins(scorer, matrix, reached))
+
+
+def best_class(probabilities: Array, decision: Decision | None) -> Ints:
+    """The index of each row's class. The threshold is rounded to the type of the probabilities."""
+    if decision is None:
+        return np.asarray(probabilities.argmax(axis=1), np.int64)
+    passes = np.greater_equal if decision.inclusive else np.greater
+    return np.asarray(passes(probabilities[:, 1], probabilities.dtype.type(decision.threshold)), np.int64)
 
 
 def apply_link(link: Link, x: Floats) -> Floats:

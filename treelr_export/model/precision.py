@@ -3,6 +3,20 @@
 import numpy as np
 
 from treelr_export.model.forest import Forest
+from treelr_export.model.link import Affine
+from treelr_export.model.scorer import Scorer
+
+
+def counts_votes(scorer: Scorer) -> bool:
+    """Whether the probabilities are mostly counts of votes, as in a forest of fully grown trees.
+
+    Many rows then tie exactly, with each other or with a threshold, and float32 sums would break the ties at random.
+    """
+    forest = scorer.forest
+    averages = all(isinstance(step, Affine) or step in ("normalize", "complement") for step in scorer.link)
+    if scorer.classes is None or forest.n_trees == 1 or not averages:
+        return False
+    return bool(np.mean(np.count_nonzero(forest.values, axis=1) <= 1) >= 0.5)
 
 
 def split_values(forest: Forest) -> Forest:

@@ -58,6 +58,15 @@ class Decision(NamedTuple):
     threshold: float
     inclusive: bool = True
 
+    @property
+    def lowest_positive(self) -> np.float32:
+        """The lowest float32 probability that gives the second class."""
+        rounded = np.float32(self.threshold)
+        return rounded if self.inclusive else np.nextafter(rounded, np.float32(np.inf))
+
+
+MOST_PROBABLE = Decision(0.5, inclusive=False)
+
 
 @dataclass(frozen=True, eq=False)
 class Scorer:

@@ -10,6 +10,7 @@ from treelr_export._format import listing
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.export.parity.bounds import ABSOLUTE, RELATIVE, distance, margin_bounds
 from treelr_export.export.parity.edge_rows import EdgeRows, as_rows, block_rows
+from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.report import Parity
 from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
@@ -28,6 +29,7 @@ def check_parity(
     source: Source,
     engines: Mapping[str, EngineCall],
     edges: EdgeRows,
+    labels: LabelCheck,
     *,
     user_rows: Rows | None = None,
     extra: Iterable[Floats] = (),
@@ -37,7 +39,7 @@ def check_parity(
 
     Raises `ParityError` at the first block on which an engine disagrees with the reference model.
     """
-    checker = _Checker(source, engines, edges)
+    checker = _Checker(source, engines, edges, labels)
     size = block_rows(source.scorer)
     n_user_rows = 0 if user_rows is None else len(user_rows)
     n_checked = min(n_user_rows, edges.max_rows)
@@ -97,7 +99,8 @@ class _ReferenceBlock:
 class _Checker:
     """Checks one block of rows at a time, and keeps the totals for the report."""
 
-    def __init__(self, source: Source, engines: Mapping[str, EngineCall], edges: EdgeRows) -> None:
+    def __init__(self, source: Source, engines: Mapping[str, EngineCall], edges: EdgeRows, labels: LabelCheck) -> None:
+        self.labels = labels
         self.source = source
         self.scorer = source.scorer
         self.engines = engines
@@ -120,12 +123,21 @@ class _Checker:
             scored = output.scored & np.isfinite(expected).all(axis=1)
             self.n_scored += int(scored.sum())
             self.n_unscored += int((~scored).sum())
-            for name, engine in self.engines.items():
-                self._check_outputs(block, name, engine(block.rows), expected, scored)
+            outputs_of = {name: engine(block.rows) for name, engine in self.engines.items()}
+            for name, outputs in outputs_of.items():
+                self._check_outputs(block, name, outputs, expected, scored)
+            if self.scorer.classes is not None:
+                classes, is_tie = self.labels.expected(
+                    self._for_reference(block.rows), output, expected, generated=indices is None
+                )
+                for name, outputs in outputs_of.items():
+                    self._check_labels(block, name, outputs["label"], classes, is_tie)
+
+    def _for_reference(self, rows: Rows) -> Rows:
+        return Rows(rows.numbers.astype(np.promote_types(self.dtype, self.scorer.dtype)), rows.text)
 
     def _run_reference(self, rows: Rows, indices: Ints | None) -> _ReferenceBlock:
-        widest = np.promote_types(self.dtype, self.scorer.dtype)
-        output = self.source.reference(Rows(rows.numbers.astype(widest), rows.text))
+        output = self.source.reference(self._for_reference(rows))
         matrix = encode(self.scorer.columns, rows)
         leaves = self.find_leaves(matrix)
         # Where the library cannot confirm the fast leaf finder, use the NumPy reference.
@@ -144,8 +156,6 @@ class _Checker:
         if "leaves" in outputs:
             self._check_leaf_output(block, engine, outputs["leaves"])
         self._check_scores(block, engine, scores, expected, scored)
-        if "label" in outputs:
-            self._check_labels(block, engine, outputs["label"], expected)
         if "margin" in outputs:
             self._check_margins(block, engine, outputs["margin"])
 
@@ -218,17 +228,19 @@ class _Checker:
             )
         raise ParityError(message)
 
-    def _check_labels(self, block: _ReferenceBlock, engine: str, labels: Array, expected: Floats) -> None:
+    def _check_labels(self, block: _ReferenceBlock, engine: str, labels: Array, indices: Ints, is_tie: Bools) -> None:
         classes = np.array(self.scorer.classes, object)
         classes = classes.astype(str) if labels.dtype.kind in "OU" else classes.astype(labels.dtype)
-        ranked = np.sort(expected, axis=1)
-        decisive = ranked[:, -1] - ranked[:, -min(2, len(classes))] > 2 * ABSOLUTE
-        best = classes[expected.argmax(axis=1)]
-        wrong = decisive & (labels != best)
-        if wrong.any():
-            row = int(wrong.argmax())
-            detail = f"the label is {labels[row]}, and the most probable class is {best[row]}"
-            raise ParityError(self._failure(block, f"{engine} gives other labels", wrong, row, detail))
+        wrong = (indices >= 0) & (labels != classes[indices])
+        if not wrong.any():
+            return
+        is_clearly_wrong = wrong & ~is_tie
+        row = int((is_clearly_wrong if is_clearly_wrong.any() else wrong).argmax())
+        detail = f"the label is {labels[row]}, and Python gives {classes[indices[row]]}"
+        message = self._failure(block, f"{engine} gives other labels", wrong, row, detail)
+        if is_clearly_wrong.any():
+            raise ParityError(f"{message}\n{self.labels.advice()}")
+        raise RoundingError(f"{message}\nThe row is a tie, which the graph's sums are not precise enough to keep.")
 
     def _check_margins(self, block: _ReferenceBlock, engine: str, margins: Array) -> None:
         """Libraries define margins in different ways, so these are checked against the NumPy reference."""
