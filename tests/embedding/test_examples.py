@@ -4,8 +4,10 @@ import pickle
 import shutil
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from treelr_export.cli.main import run as treelr_export
 
@@ -95,6 +97,17 @@ def test_closing_javas_session_options_under_a_live_session_is_safe(java, cases)
     model = cases["missing"].model
     (event,) = events(run(*java.driver, "close", kernel_library(), model, 4).stdout)
     assert float(event["score"]) == pytest.approx(Predictor(model).predict_proba(np.zeros((1, 4)))[0, 1], abs=1e-6)
+
+
+def test_java_scores_a_released_file_that_holds_both_encodings_of_an_emoji(java, cases, tmp_path):
+    proto = onnx.load(cases["categories"].model)
+    (encoder,) = (node for node in proto.graph.node if node.op_type == "LabelEncoder")
+    attributes = {attribute.name: attribute for attribute in encoder.attribute}
+    keys, ids = attributes["keys_strings"].strings, attributes["values_int64s"].ints
+    ids.append(ids[list(keys).index("🙂".encode())])
+    keys.append("\ud83d\ude42".encode(errors="surrogatepass"))
+    onnx.save(proto, tmp_path / "released.onnx")
+    check_driver(java.driver, "", [replace(cases["categories"], model=tmp_path / "released.onnx")], tmp_path)
 
 
 def test_java_picks_up_a_file_that_update_refreshes(java, tmp_path):

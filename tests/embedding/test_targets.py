@@ -10,6 +10,7 @@ from treelr_export.cli.main import run as treelr_export
 
 from tests.embedding.cases import check_driver, on_each_engine
 from tests.embedding.toolchain import HERE, build_cpp, run, wheels
+from tests.kernel.test_denormals import check_library_cases
 from treelr_export import kernel_library
 from treelr_export.graph.metadata import Signature
 from treelr_export.kernel.library import TARGETS
@@ -61,9 +62,18 @@ def test_every_engine_agrees_on_older_x86_cpus(cpu, cpp, forced, tmp_path):
     check_driver(("qemu-x86_64", "-cpu", cpu, *cpp.driver), kernel_library(), forced, tmp_path)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="onnxruntime 1.17 has no wheel for this Python")
-def test_the_files_agree_on_onnxruntime_1_17(kernel, cases, tmp_path):
-    packages = wheels(f"onnxruntime-1.17-{sys.implementation.cache_tag}", "onnxruntime==1.17.1", "numpy==1.26.4")
+@pytest.fixture
+def packages():
+    if sys.version_info >= (3, 13):
+        pytest.skip("onnxruntime 1.17 has no wheel for this Python")
+    return wheels(f"onnxruntime-1.17-{sys.implementation.cache_tag}", "onnxruntime==1.17.1", "numpy==1.26.4")
+
+
+def test_denormals_as_zero_change_no_score_on_onnxruntime_1_17(packages, tmp_path):
+    check_library_cases(tmp_path, "-S", env={"PYTHONPATH": str(packages)})
+
+
+def test_the_files_agree_on_onnxruntime_1_17(packages, kernel, cases):
     signatures = {name: Signature.of(onnx.load(case.model)) for name, case in cases.items()}
     largest = max(signature.tensor_from or 0 for signature in signatures.values())
     assert largest, "no model has the tensor form"

@@ -99,7 +99,7 @@ class Masks:
                 finished.insert(0, done)
             middles = ((2 * np.arange(2**level) + 1) << (n_levels[:n_active, None] - level - 1)) - 1
             table: Array = np.take_along_axis(thresholds[:n_active], middles, axis=1)
-            exceeds = g.cast(g.Greater(values, g.GatherElements(table, rank, axis=1) if level else table), np.int32)
+            exceeds = g.cast(g.exceeds(values, table, index=rank), np.int32)
             rank = g.Add(g.Add(rank, rank), exceeds) if level else exceeds
 
         if all(feature.missing == NO_INTERVAL for feature in features):

@@ -17,19 +17,27 @@ from treelr_export.model.evaluate import term_margins
 from treelr_export.model.forest import NO_INTERVAL, Forest
 from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer
 
-_JAVA_DIFFERS = re.compile("[\0\U00010000-\U0010ffff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _modified_utf8(text: str) -> bytes:
-    """onnxruntime's Java binding passes text as JNI's modified UTF-8, which encodes NUL and emoji differently."""
-    units = np.frombuffer(text.encode("utf-16-le"), "<u2").tolist()
-    return b"".join(chr(unit).encode("utf-8", "surrogatepass") if unit else b"\xc0\x80" for unit in units)
+def _check_text(scorer: Scorer) -> None:
+    """ONNX strings are UTF-8, which has no encoding for the surrogates that a Python string may hold."""
+    groups = [("The column name", [column.name for column in scorer.columns]), ("The class", scorer.classes or ())]
+    groups += [(f"In column {column.name!r}, the category", column.categories or ()) for column in scorer.columns]
+    for kind, values in groups:
+        for value in values:
+            if isinstance(value, str) and _SURROGATE.search(value):
+                raise TreeLRError(
+                    f"{kind} {value!r} holds a lone surrogate, which an ONNX file cannot store. It usually comes from "
+                    "text read in the wrong encoding. Correct the text, and train again."
+                )
 
 
 class Front:
     """Builds the matrix that the trees read, and the sum of the terms, from the inputs X and X_text."""
 
     def __init__(self, g: Graph, scorer: Scorer, dtype: Dtype) -> None:
+        _check_text(scorer)
         self.g, self.scorer, self.dtype = g, scorer, dtype
         self.numeric, self.text = positions(scorer.columns)
         forest = scorer.forest
@@ -84,13 +92,9 @@ class Front:
         ids, start = [], 0
         for values, column in zip(self.g.split(text, [1] * len(self._text_read)), self._text_read, strict=True):
             categories = (*(self.scorer.columns[column].categories or ()), "")
-            index_of = {category.encode(): index for index, category in enumerate(categories)}
-            for index, category in enumerate(categories):
-                if _JAVA_DIFFERS.search(category):
-                    index_of[_modified_utf8(category)] = index
-            keys = np.array(list(index_of), object)
-            indices = np.array(list(index_of.values()))
-            ids.append(self._encode(values, {"keys_strings": keys}, start + indices, start + len(categories)))
+            keys = np.array([category.encode() for category in categories], object)
+            indices = start + np.arange(len(categories))
+            ids.append(self._encode(values, {"keys_strings": keys}, indices, start + len(categories)))
             self.g.nodes[-1].name = CATEGORIES_OF + self.scorer.columns[column].name
             start += len(categories) + 1
         self.g.rename(self.g.join(ids), CATEGORY_IDS)

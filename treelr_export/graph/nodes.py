@@ -1,6 +1,7 @@
 """ONNX nodes written as calls: `g.Add(x, array)` adds a node and gives the name of its output."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import count
 from typing import TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from treelr_export.model.arrays import Array
+from treelr_export.model.arrays import Array, denormal_safe
 
 Input: TypeAlias = "str | Array | np.generic"
 
@@ -93,7 +94,20 @@ class Graph:
 
     def is_present(self, x: str, intervals: Array) -> str:
         """False for NaN, and within each column's closed interval."""
-        return self.Or(self.Less(x, intervals[:, 0]), self.Greater(x, intervals[:, 1]))
+        return self.Or(self.exceeds(x, intervals[:, 0], downwards=True), self.exceeds(x, intervals[:, 1]))
+
+    def exceeds(self, x: str, thresholds: Array, *, index: str = "", downwards: bool = False) -> str:
+        """`x > thresholds`, or `<` if `downwards`, even where denormals are zero. `index` picks from each row."""
+        sign, operator = (-1, "Less") if downwards else (1, "Greater")
+        signed = sign * thresholds
+        bounds, inclusive = denormal_safe(np.where(signed == np.inf, np.nan, signed))  # nothing exceeds either
+        results = []
+        for suffix, applies in (("", ~inclusive), ("OrEqual", inclusive)):
+            if applies.any():
+                table = np.where(applies & ~np.isnan(bounds), sign * bounds, np.nan)
+                bound = self.GatherElements(table, index, axis=1) if index else table
+                results += self.add(operator + suffix, [x, bound], {})
+        return reduce(self.Or, results)
 
     def nested(self) -> "Graph":
         """A graph for a branch or a loop. It may read this one's values."""

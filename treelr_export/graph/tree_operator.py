@@ -1,7 +1,8 @@
 """A forest on the standard tree operator, in the one encoding that every onnxruntime routes alike.
 
-It uses TreeEnsembleRegressor of ml opset 3, with `BRANCH_LEQ` alone and no post-transform. Equality and membership
-nodes give wrong leaves in several releases, so a set test is looked up before the trees and read as a 0 or a 1.
+It uses TreeEnsembleRegressor of ml opset 3, with no post-transform. Its nodes are `BRANCH_LEQ`, or `BRANCH_LT` as
+`denormal_safe` requires. Equality and membership nodes give wrong leaves in several releases, so a set test is looked
+up before the trees and read as a 0 or a 1.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from treelr_export.graph.nodes import ML, Graph
-from treelr_export.model.arrays import Array, Dtype, Floats, Ints, round_down
+from treelr_export.model.arrays import Array, Dtype, Floats, Ints, denormal_safe, round_down
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.splits import Tests, distinct_tests
 
@@ -102,8 +103,10 @@ def _tree_node(g: Graph, x: str, forest: Forest, column: Array, threshold: Float
     node = np.arange(forest.n_nodes) - root
     leaf, output = np.nonzero((forest.values != 0) | (np.arange(forest.width) == 0))
     leaf_tree = forest.tree_of_leaf[leaf]
+    bounds, mode = np.zeros(forest.n_nodes, dtype), np.full(forest.n_nodes, 2)
+    bounds[~is_leaf], mode[~is_leaf] = denormal_safe(round_down(threshold[~is_leaf], dtype))
     numbers = {
-        "nodes_values": round_down(threshold, dtype),
+        "nodes_values": bounds,
         "target_weights": forest.values[leaf, output],
         "base_values": bias,
     }
@@ -114,7 +117,7 @@ def _tree_node(g: Graph, x: str, forest: Forest, column: Array, threshold: Float
         "nodes_treeids": tree,
         "nodes_nodeids": node,
         "nodes_featureids": np.where(is_leaf, 0, column),
-        "nodes_modes": np.array([b"BRANCH_LEQ", b"LEAF"], object)[is_leaf.astype(np.intp)],
+        "nodes_modes": np.array([b"BRANCH_LEQ", b"BRANCH_LT", b"LEAF"], object)[mode],
         "nodes_truenodeids": np.where(is_leaf, 0, node + 1),
         "nodes_falsenodeids": np.where(is_leaf, 0, forest.right - root),
         "nodes_missing_value_tracks_true": ~forest.missing_right & ~is_leaf,

@@ -4,6 +4,7 @@
 - `blocks/`, `lanes` and `walk` are the engines, each with its packing, cost, checks and emitter. The last two score a
   row at a time and share `slots`. `finish` turns any engine's sums into scores, and `entry_points` runs them all.
 - `builder`, `simd`, `isa` and `stage` are the tools for emitting LLVM IR. `jit` compiles and caches it.
+- `denormals` keeps the thread's floating-point mode from changing a score.
 - `runtime`, `cpython` and `leaf_finder` call the kernel from Python; `plugin` and `library` from onnxruntime.
 
 A *lane* is one element of a SIMD vector; the lanes engine gives each tree one. A *band* is a run of up to 254 of one

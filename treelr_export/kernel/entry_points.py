@@ -12,6 +12,7 @@ from llvmlite import ir
 from treelr_export.kernel.blocks.masks import emit_masks
 from treelr_export.kernel.blocks.route import arrange_weights, emit_trees
 from treelr_export.kernel.builder import I8, I64, PTR, Builder, Record, Value, Variable, vector
+from treelr_export.kernel.denormals import emit_in_default_mode
 from treelr_export.kernel.finish import emit_finish
 from treelr_export.kernel.isa import AVX512, Isa
 from treelr_export.kernel.lanes import emit_bin, emit_lanes
@@ -35,10 +36,10 @@ from treelr_export.kernel.walk import emit_keys, emit_walk
 NO_MEMORY = "There is not enough memory to run this model."
 
 
-def emit_core(isa: Isa) -> ir.Module:
+def emit_core(isa: Isa, triple: str) -> ir.Module:
     module = ir.Module(f"treelr_{isa.name}")
     _emit_open(module, isa)
-    _emit_score(module, isa)
+    _emit_score(module, isa, triple)
     _emit_close(module, isa)
     return module
 
@@ -98,12 +99,13 @@ def _emit_close(module: ir.Module, isa: Isa) -> None:
     b.ret()
 
 
-def _emit_score(module: ir.Module, isa: Isa) -> None:
+def _emit_score(module: ir.Module, isa: Isa, triple: str) -> None:
     masks = {item: emit_masks(module, isa, item) for item in (4, 8)}
     trees = emit_trees(module, isa)
     rows = _emit_rows(module, isa)
     finish = emit_finish(module, isa)
     b = Builder(module, f"score_{isa.name}", [PTR, PTR], I64, public=True)
+    emit_in_default_mode(b, triple)
     state = b.args[0].record(STATE)
     job = b.args[1].record(JOB)
     tables = Tables(b.args[0] + TABLES_AT)

@@ -18,13 +18,15 @@ from treelr_export.errors import TreeLRError
 from treelr_export.kernel.isa import AVX512, Isa, isas_for
 
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that is compiling
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @cache
 def _start_llvm() -> None:
+    """With no assembly parser: llvmlite has only the host's, so inline assembly aborts a build for another CPU."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
 
 
 def host_triple() -> str:
@@ -46,7 +48,12 @@ def _machine(isa: Isa, triple: str | None) -> llvm.TargetMachine:
     if isa is AVX512:
         features.append("-prefer-256-bit")
     options = {"reloc": "pic", "codemodel": "small"} if triple else {"jit": True}
-    target = llvm.Target.from_triple(triple or host_triple())
+    try:
+        target = llvm.Target.from_triple(triple or host_triple())
+    except RuntimeError as error:
+        raise TreeLRError(
+            f"This build of llvmlite cannot compile for {triple}. Build the library on a machine of that kind."
+        ) from error
     cpu = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(isa.name, "")
     return target.create_target_machine(cpu=cpu, features=",".join(features), opt=2, **options)
 

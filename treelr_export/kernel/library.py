@@ -6,15 +6,17 @@ import platform
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from treelr_export.data.atomic import replacing
+from treelr_export.data.atomic import write_bytes
 from treelr_export.errors import TreeLRError
+from treelr_export.kernel.cpuid import cpuid_assembly
 from treelr_export.kernel.entry_points import emit_core
 from treelr_export.kernel.isa import isas_for
-from treelr_export.kernel.jit import cache_folder, object_code
+from treelr_export.kernel.jit import cache_folder, cached, object_code
 from treelr_export.kernel.plugin import emit_plugin
 
 
@@ -32,7 +34,7 @@ _SYSTEMS = {
         "unknown-linux-gnu",
         "linux-gnu",
         "libtreelr.so",
-        ("-nostdlib", "-Wl,-z,nodelete", "-Wl,-z,defs", "-Wl,-Bsymbolic"),
+        ("-nostdlib", "-Wl,-z,nodelete", "-Wl,-z,defs", "-Wl,-z,noexecstack", "-Wl,-Bsymbolic"),
     ),
     "macos": _System("apple-macosx11.0", "macos", "libtreelr.dylib", ()),
     "windows": _System(
@@ -53,8 +55,8 @@ TARGETS = ("x86_64-linux", "aarch64-linux", "x86_64-macos", "aarch64-macos", "x8
 def kernel_library(target: str | None = None) -> Path:
     """Build the kernel as a custom-operator library for onnxruntime. One library serves every model.
 
-    The library is built once and cached, in the user's cache folder or in `TREELR_CACHE`. Building it needs `cc` or
-    `pip install ziglang`; for Windows or another platform, it needs `ziglang`.
+    The library is built once and cached, in the user's cache folder or in `TREELR_CACHE`, and a damaged copy is
+    replaced. Building it needs `cc` or `pip install ziglang`; for Windows or another platform, it needs `ziglang`.
 
     Parameters
     ----------
@@ -85,15 +87,20 @@ def kernel_library(target: str | None = None) -> Path:
     host = f"{platform.machine()}-{platform.system()}"
     arch, system = _parse(target or host)
     path = cache_folder() / f"{arch}-{system}" / _SYSTEMS[system].file_name
-    if not path.exists():
+
+    def build() -> bytes:
         linker = _linker(arch, system, native=_triple_parts(host) == [arch, system])
         with TemporaryDirectory() as folder:
-            built = _link(linker, arch, system, Path(folder))
-            try:
-                with replacing(path) as draft:
-                    shutil.copy(built, draft)
-            except TreeLRError as error:
-                raise TreeLRError(f"{error.message} TREELR_CACHE names the folder for compiled code.") from error
+            return _link(linker, arch, system, Path(folder)).read_bytes()
+
+    library = cached(f"{arch}-{system}.library", build)  # with a checksum, which the file that is loaded cannot hold
+    with suppress(OSError):
+        if path.read_bytes() == library:
+            return path
+    try:
+        write_bytes(path, library)
+    except TreeLRError as error:
+        raise TreeLRError(f"{error.message} TREELR_CACHE names the folder for compiled code.") from error
     return path
 
 
@@ -127,11 +134,14 @@ def _link(linker: list[str], arch: str, system: str, folder: Path) -> Path:
     library = folder / _SYSTEMS[system].file_name
     isas = isas_for(triple)
     modules = [("plugin", emit_plugin(isas, system), isas[-1])]
-    modules += [(isa.name, emit_core(isa), isa) for isa in isas]
+    modules += [(isa.name, emit_core(isa, triple), isa) for isa in isas]
     objects = []
     for name, module, isa in modules:
         objects.append(folder / f"{name}.o")
         objects[-1].write_bytes(object_code(module, isa, triple))
+    if arch == "x86_64":
+        objects.append(folder / "cpuid.s")
+        objects[-1].write_text(cpuid_assembly(system), "ascii")
     command = [*linker, "-shared", *_SYSTEMS[system].flags, "-o", library.name, *(path.name for path in objects)]
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": str(folder / "zig"), "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)

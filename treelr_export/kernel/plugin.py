@@ -11,9 +11,9 @@ from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import I8, I32, I64, POINTER, PTR, VOID, Builder, Operand, Type, Value
+from treelr_export.kernel.cpuid import best_x86_isa
 from treelr_export.kernel.entry_points import NO_MEMORY, slice_job
 from treelr_export.kernel.isa import Isa
-from treelr_export.kernel.simd import best_x86_isa
 from treelr_export.kernel.stage import ALLOCATOR, JOB, TABLES_AT, Tables
 from treelr_export.model.arrays import Dtype
 

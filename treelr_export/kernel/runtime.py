@@ -39,7 +39,7 @@ class _Code:
 
     def __init__(self, isa: Isa) -> None:
         def build() -> bytes:
-            module = emit_core(isa)
+            module = emit_core(isa, host_triple())
             emit_python(module, isa)
             return object_code(module, isa)
 

@@ -1,10 +1,8 @@
-"""Vector operations that the engines share, and the check of the CPU. Only the table look-ups differ by CPU."""
+"""Vector operations that the engines share. Only the table look-ups differ by CPU."""
 
 from collections.abc import Sequence
 from functools import reduce
 from operator import or_
-
-from llvmlite import ir
 
 from treelr_export.kernel.builder import F32, F64, I8, I32, I64, Builder, Type, Value, vector
 from treelr_export.kernel.isa import AVX2, AVX512, NEON, Isa
@@ -120,29 +118,3 @@ class Simd:
 def blend(mask: Value, if_set: Value, if_clear: Value) -> Value:
     """Each bit from one vector or the other."""
     return (mask & if_set) | (~mask & if_clear)
-
-
-def best_x86_isa(b: Builder, isas: Sequence[Isa]) -> Value:
-    """The index in `isas` of the best set that both the CPU and the operating system support."""
-
-    def instruction(text: str, constraints: str, *args: int) -> list[Value]:
-        n_results = constraints.count("=")
-        signature = ir.FunctionType(ir.LiteralStructType([I32] * n_results), [I32] * len(args))
-        results = b.ir.asm(signature, text, constraints, [I32(argument) for argument in args], side_effect=True)
-        return [Value(b, b.ir.extract_value(results, index)).to(I64) for index in range(n_results)]
-
-    def cpuid(leaf: int) -> list[Value]:
-        return instruction("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}", leaf, 0)
-
-    def has(register: Value, *bits: int) -> Value:
-        mask = sum(1 << bit for bit in bits)
-        return (register & mask).equals(mask)
-
-    choice = b.variable(len(isas) - 1)
-    with b.when((cpuid(0)[0] >= 7) & has(cpuid(1)[2], 12, 22, 23, 27, 28, 29)):  # FMA MOVBE POPCNT OSXSAVE AVX F16C
-        saved, extended = instruction("xgetbv", "={ax},={dx},{cx}", 0)[0], cpuid(7)
-        with b.when(has(saved, 1, 2) & has(extended[1], 3, 5, 8) & has(cpuid(0x80000001)[2], 5)):  # BMI1/2 AVX2 LZCNT
-            # AVX-512 F, DQ, CD, BW, VL and VBMI
-            has_avx512 = has(saved, 5, 6, 7) & has(extended[1], 16, 17, 28, 30, 31) & has(extended[2], 1)
-            choice.value = b.select(has_avx512, b.value(isas.index(AVX512)), isas.index(AVX2))
-    return choice.value

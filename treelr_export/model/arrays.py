@@ -29,3 +29,18 @@ def round_down(values: Array, dtype: Dtype) -> Array:
     with np.errstate(over="ignore"):
         nearest = np.asarray(values).astype(dtype)
         return np.where(nearest > values, np.nextafter(nearest, np.array(-np.inf, dtype)), nearest)
+
+
+def denormal_safe(thresholds: Array) -> tuple[Array, Bools]:
+    """`x > threshold` in a form that holds where the CPU reads denormals as zero: bounds, and which are inclusive.
+
+    `x > threshold` is `x >= bound` where inclusive, and `x > bound` elsewhere. 0 exceeds a negative denormal, such as
+    the threshold of XGBoost's `x < 0`, only in the first form; it stays under a threshold of 0 only in the second.
+    One form serves all thresholds if it can, because that is quicker.
+    """
+    is_tiny = np.abs(thresholds) < np.finfo(thresholds.dtype).tiny
+    inclusive = is_tiny & (thresholds < 0)
+    if inclusive.any() and not ((is_tiny & ~inclusive) | (thresholds == np.inf)).any():
+        inclusive = np.ones_like(inclusive)
+    with np.errstate(over="ignore", under="ignore"):
+        return np.where(inclusive, np.nextafter(thresholds, np.array(np.inf, thresholds.dtype)), thresholds), inclusive

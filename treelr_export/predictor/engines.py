@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,10 +13,12 @@ from treelr_export.graph.metadata import CATEGORY_IDS, Signature
 from treelr_export.graph.outputs import specs_of
 from treelr_export.graph.partition import Partition, split_at_operator
 from treelr_export.graph.protos import ModelProto
+from treelr_export.kernel.denormals import flushes_denormals, keeping_denormals
 from treelr_export.kernel.packing import engines_of, forcing
 from treelr_export.kernel.runtime import Kernel
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import CategoryIds, Rows
+from treelr_export.predictor.fork import PerProcess
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -25,6 +27,7 @@ Outputs: TypeAlias = dict[str, Array]
 _TASK_ROWS = 2048  # the fewest rows for which waking another thread pays
 
 
+@keeping_denormals()
 def open_session(proto: ModelProto, *, threads: int = 1, plugin: bool = False) -> "InferenceSession":
     """An onnxruntime session on the CPU. `plugin` registers the kernel library."""
     import onnxruntime
@@ -47,13 +50,18 @@ def open_session(proto: ModelProto, *, threads: int = 1, plugin: bool = False) -
 
 class _Session:
     def __init__(self, proto: ModelProto, threads: int) -> None:
-        self._session = open_session(proto, threads=threads)
+        if threads > 1:
+            self._session = PerProcess(partial(open_session, deepcopy(proto), threads=threads)).get
+        else:  # it has no threads, so a forked child can share it
+            session = open_session(proto)
+            self._session = lambda: session
         self._inputs = [value.name for value in proto.graph.input]
         self._outputs = [value.name for value in proto.graph.output]
 
     def __call__(self, feed: Outputs) -> Outputs:
+        session = self._session()
         try:
-            results = self._session.run(self._outputs, {name: feed[name] for name in self._inputs})
+            results = session.run(self._outputs, {name: feed[name] for name in self._inputs})
         except Exception as error:  # onnxruntime's errors share no other base class
             raise TreeLRError(f"onnxruntime cannot run the model: {str(error)[:300]}. Export it again.") from error
         return dict(zip(self._outputs, results, strict=True))
@@ -68,6 +76,9 @@ class StockEngine:
         self._signature, self._session = signature, _Session(proto, threads)
 
     def __call__(self, rows: Rows) -> Outputs:
+        if flushes_denormals():
+            with keeping_denormals():
+                return self(rows)
         return self._session(self._signature.feed(rows))
 
     def scores(self, rows: Rows) -> Array:
@@ -82,7 +93,7 @@ class KernelEngine:
         self._front = _Session(partition.front, threads) if partition.front else None
         self._tail = _Session(partition.tail, threads) if partition.tail else None
         self._from_scores = [(spec.name, spec.from_scores) for spec in specs_of(signature) if spec.from_scores]
-        self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+        self._pool = PerProcess(partial(ThreadPoolExecutor, threads - 1)) if threads > 1 else None
         self.kernel = Kernel(partition.tables, signature.dtype)
         self.category_ids, self._read_text = partition.category_ids, partition.read_text
         self.is_whole_model = partition.front is None and partition.sums == signature.scores
@@ -108,6 +119,9 @@ class KernelEngine:
         return self.kernel.try_scores(X) if type(X) is np.ndarray and X.ndim and len(X) < 2 * _TASK_ROWS else None
 
     def _run(self, rows: Rows, *, tail: bool) -> Outputs:
+        if flushes_denormals():  # the kernel guards itself, but casts and onnxruntime do not
+            with keeping_denormals():
+                return self._run(rows, tail=tail)
         feed = self._signature.feed(rows)
         if self._read_text:
             feed[CATEGORY_IDS] = self._ids_of(rows.text)
@@ -127,7 +141,7 @@ class KernelEngine:
         scores = np.empty((len(matrix), self.kernel.n_outputs), np.float32)
         size = -(-len(matrix) // (n_tasks * 512)) * 512
         first, *others = (slice(start, start + size) for start in range(0, len(matrix), size))
-        pending = [self._pool.submit(self.kernel.fill, matrix[part], scores[part]) for part in others]
+        pending = [self._pool.get().submit(self.kernel.fill, matrix[part], scores[part]) for part in others]
         self.kernel.fill(matrix[first], scores[first])
         for task in pending:
             task.result()

@@ -47,7 +47,7 @@ final class Model implements AutoCloseable {
         sessionOptions.registerCustomOpLibrary(options.kernelLibrary().toAbsolutePath().toString());
       }
       // One read, so that the graph, its columns and its golden rows all come from the same version of the file.
-      session = ENV.createSession(Files.readAllBytes(file), sessionOptions);
+      session = ENV.createSession(ModifiedUtf8.encodeCategories(Files.readAllBytes(file)), sessionOptions);
       Map<String, String> metadata = session.getMetadata().getCustomMetadata();
       if (!metadata.containsKey("treelr.format")) {
         throw new IllegalArgumentException(file + " was not written by treelr-export");

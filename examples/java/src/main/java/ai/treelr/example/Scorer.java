@@ -9,7 +9,7 @@ import java.util.concurrent.locks.ReadWriteLock;
 import java.util.concurrent.locks.ReentrantReadWriteLock;
 
 /**
- * Scores rows with a file from treelr-export. Copy this class and {@link Model} into your service.
+ * Scores rows with a file from treelr-export. Copy this class, {@link Model} and {@link ModifiedUtf8} into your service.
  *
  * <p>Every method may be called from any thread at any time.
  */
