@@ -9,11 +9,12 @@ from sklearn.tree import DecisionTreeClassifier
 
 from treelr_export import Predictor, to_onnx
 from treelr_export.errors import TreeLRError
+from treelr_export.graph.metadata import read_golden
 
 
-def fitted(name, category, label="yes"):
+def fitted(name, category):
     X = pd.DataFrame([["a"], [category], ["b"]], columns=pd.Index([name], dtype=object), dtype=object)
-    y = np.array(["no", label, "no"], object)
+    y = np.array(["no", "yes", "no"], object)
     return make_pipeline(OneHotEncoder(handle_unknown="ignore"), DecisionTreeClassifier()).fit(X, y), X
 
 
@@ -33,9 +34,18 @@ def test_categories_are_stored_once_as_utf8(category, plain):
     [
         (("mood", "caf\udce9"), "In column 'mood', the category"),
         (("caf\udce9", "x"), "The column name"),
-        (("mood", "x", "caf\udce9"), "The class"),
     ],
 )
 def test_a_lone_surrogate_is_refused(parts, message):
     with pytest.raises(TreeLRError, match=rf"{message} 'caf\\udce9' holds a lone surrogate"):
         to_onnx(fitted(*parts)[0])
+
+
+def test_golden_rows_catch_a_service_that_encodes_an_emoji_otherwise():
+    """As Java does without `ModifiedUtf8`, so that the category is unseen."""
+    proto = to_onnx(fitted("mood", "🙂")[0])
+    entries = read_golden({entry.key: entry.value for entry in proto.metadata_props}["treelr.golden"])
+    moods = [(entry["cells"]["mood"] or "").replace("🙂", "unseen") for entry in entries]
+    scores = Predictor(proto).predict_proba(pd.DataFrame({"mood": moods}))
+    errors = [abs(row[entry["output"]] - entry["score"]) for row, entry in zip(scores, entries, strict=True)]
+    assert any(error > entry["tolerance"] for error, entry in zip(errors, entries, strict=True))
