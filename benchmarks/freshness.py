@@ -16,7 +16,7 @@ from benchmarks.datasets import flights_table
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.estimators import TreeLRClassifier
 from treelr_export.training.metrics import calibration, normalized_entropy
-from treelr_export.training.online.guards import Tally
+from treelr_export.training.online.guarded import GuardedUpdate
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import DEFAULT_LEARNER, LEARNERS
 
@@ -32,12 +32,11 @@ def updated(
     served = []
     n_refused = 0
     for week in weeks:
-        scored = head.learn(model._to_rows(X[week]), y[week], old=head.scorer())
-        tally = Tally(2)
-        assert scored.old is not None
-        tally.add(y[week], np.ones(len(scored.old)), scored)
-        served.append(scored.old)
-        n_refused += tally.fault() is not None
+        guarded = GuardedUpdate(head)
+        scores = guarded.learn(model._to_rows(X[week]), y[week], np.ones(len(y[week])), head.scorer())
+        assert scores.served is not None
+        served.append(scores.served)
+        n_refused += guarded.finish() is not None
     return np.concatenate(served), n_refused
 
 

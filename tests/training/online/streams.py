@@ -29,6 +29,16 @@ def three_classes(seed, n_rows, **options):
     return X, np.where(y, 2, clicks(seed, n_rows, shift=0.5, **options)[1])
 
 
+class Exportable:
+    """An `OnlineHead`, as `to_onnx` takes it."""
+
+    def __init__(self, head):
+        self.source = head.to_source()
+
+    def _to_source(self):
+        return self.source
+
+
 def small_trees():
     return XGBClassifier(n_estimators=15, max_depth=3, n_jobs=1)
 

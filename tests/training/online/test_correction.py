@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.training.online.plain_learner import PlainLearner, examples, link
-from tests.training.online.streams import clicks, three_classes, trained
+from tests.training.online.streams import Exportable, clicks, three_classes, trained
 from treelr_export import Predictor, to_onnx
 from treelr_export.model.scorer import CategoryTerm
 from treelr_export.training.online import head as head_module
@@ -44,7 +44,7 @@ def test_the_graph_scores_known_missing_unseen_and_forgotten_categories_as_a_pla
     expected = [link(plain.margins(example)) for example in examples(model, probes)]
     assert set(head.state.vocabularies[0].weight_indices) == set(plain.last_seen)
     assert any(isinstance(term, CategoryTerm) for term in head.base.scorer.terms)
-    np.testing.assert_allclose(Predictor(to_onnx(head)).predict_proba(probes), expected, atol=1e-5)
+    np.testing.assert_allclose(Predictor(to_onnx(Exportable(head))).predict_proba(probes), expected, atol=1e-5)
 
 
 def test_with_a_chosen_learning_rate_the_graph_is_the_weighted_average_of_plain_loops():
@@ -63,4 +63,6 @@ def test_with_a_chosen_learning_rate_the_graph_is_the_weighted_average_of_plain_
         margins += mixing_weight * np.array([plain.margins(example) for example in examples(trained(), probes)])
 
     assert len(used) > 1 and np.ptp(head.candidate_rates[used], axis=1).any()
-    np.testing.assert_allclose(Predictor(to_onnx(head)).predict_proba(probes), list(map(link, margins)), atol=1e-5)
+    np.testing.assert_allclose(
+        Predictor(to_onnx(Exportable(head))).predict_proba(probes), list(map(link, margins)), atol=1e-5
+    )

@@ -11,7 +11,7 @@ from scipy.stats import norm
 
 from tests import strategies
 from tests.training.online.plain_learner import STEP_SIZES, PlainLearner, examples, link
-from tests.training.online.streams import clicks, three_classes, trained
+from tests.training.online.streams import Exportable, clicks, three_classes, trained
 from treelr_export.data.frames import to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.export.api import to_onnx
@@ -21,6 +21,7 @@ from treelr_export.model.hash import model_hash
 from treelr_export.predictor import Predictor
 from treelr_export.readers.read import read_model
 from treelr_export.training.metrics import calibration, normalized_entropy
+from treelr_export.training.online.guarded import GuardedUpdate
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import LEARNERS
 
@@ -59,8 +60,9 @@ def test_checkpoint_scores_come_from_the_weights_at_the_last_checkpoint():
         plain.learn(example, label)
 
     head = OnlineHead(trained()._base_source(), learner="constant", rate=0.02)
+    scores = GuardedUpdate(head).learn(trained()._to_rows(X), y, np.ones(len(y)))
 
-    np.testing.assert_allclose(head.learn(trained()._to_rows(X), y, old=head.scorer()).checkpoint, expected, atol=1e-5)
+    np.testing.assert_allclose(scores.checkpoint, expected, atol=1e-5)
 
 
 def test_each_checkpoint_discounts_earlier_rows_in_the_choice_of_learning_rate():
@@ -164,7 +166,7 @@ def test_new_categories_go_through_category_splits_as_unseen_ones(library):
     assert "new3" in new.columns[0].categories
     leaves = [evaluate.leaves(scorer.forest, encode(scorer.columns, rows)) for scorer in (old, new)]
     assert np.array_equal(*leaves)
-    to_onnx(head)  # parity with the library, which raises if it fails
+    to_onnx(Exportable(head))  # parity with the library, which raises if it fails
 
 
 def test_a_large_correction_to_a_float32_model_that_was_sure_still_exports():
@@ -175,7 +177,7 @@ def test_a_large_correction_to_a_float32_model_that_was_sure_still_exports():
     head.learn(to_rows(X, names=["x0", "x1"], named=False), np.arange(len(X)) % 2)
 
     assert sure.predict_proba(X).max() > 0.99999
-    assert np.abs(Predictor(to_onnx(head, X)).predict_proba(X) - 0.5).max() < 0.45
+    assert np.abs(Predictor(to_onnx(Exportable(head), X)).predict_proba(X) - 0.5).max() < 0.45
 
 
 def test_a_full_vocabulary_forgets_stale_categories_to_learn_current_ones():

@@ -3,10 +3,13 @@ from datetime import timedelta
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from treelr_export.cli.main import run
 
 from treelr_export.errors import TreeLRError
+from treelr_export.training.online import reorder
 from treelr_export.training.online.event_logs import window_microseconds
 from treelr_export.training.online.join import join
 
@@ -137,3 +140,48 @@ def test_each_spelling_of_a_window():
     }
     for seconds, windows in spellings.items():
         assert [window_microseconds(window) for window in windows] == [seconds * 1e6] * len(windows)
+
+
+def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatch):
+    monkeypatch.setattr(reorder, "_BUCKET_ROWS", 2)
+    numbers, words = [1, None, 3, 4, 5], ["b", None, "", "a", "NA"]
+    columns = [
+        *(pa.array(numbers, dtype) for dtype in (pa.timestamp("ns", "Asia/Tokyo"), pa.duration("s"), pa.uint64())),
+        *(pa.array(numbers, dtype) for dtype in (pa.decimal256(50, 2), pa.time64("ns"), pa.date32())),
+        *(pa.array(words, dtype) for dtype in (pa.string(), pa.large_string(), pa.string_view(), pa.binary_view())),
+        pa.array(np.arange(5, dtype=np.float16)),
+        pa.array(pd.Categorical(words, ["unused", "b", "a", "NA", ""], ordered=True)),
+        pa.array([[{"a": n}] for n in numbers]),
+        pa.array([[("key", n)] for n in numbers], pa.map_(pa.string(), pa.int8())),
+        pa.nulls(5),
+    ]
+    shown = {"request_id": range(5), "time": [50, 10, 900, 30, 20]} | {f"c{k}": c for k, c in enumerate(columns)}
+    pq.write_table(pa.table(shown), "shown.parquet")
+    pq.write_table(pa.table(shown).slice(0, 0), "none.parquet")
+    pq.write_table(pa.table({"request_id": [2], "time": [901]}), "clicks.parquet")
+
+    join("shown.parquet", "clicks.parquet", "a.parquet", window="1m", held="held.parquet")
+    join("none.parquet", "clicks.parquet", "b.parquet", window="1m", resume="held.parquet", now="9999")
+
+    before = pq.read_table("shown.parquet")
+    for name, order in (("a", [1, 4, 3, 0]), ("b", [2])):
+        after = pq.read_table(f"{name}.parquet").drop_columns("click")
+        assert after.equals(pa.concat_tables(before.slice(row, 1) for row in order))
+
+
+def test_every_csv_cell_comes_out_as_it_went_in_through_a_held_file(tmp_path):
+    header, first = "request_id,time,price,zip,note", "a,13/03/2024 10:00,1.50,007, x "
+    held, last = "b,01/04/2024 10:00,1e3,12,NA", "c,13/04/2024 10:00,+2,,5%"
+    (tmp_path / "shown.csv").write_text(f"{header}\n{first}\n{held}\n")
+    (tmp_path / "next.csv").write_text(f"{header}\n{last}\n")
+    (tmp_path / "clicks.csv").write_text("request_id,time\nb,2024-04-01 10:01:00\n")
+
+    join("shown.csv", "clicks.csv", "a.csv", window="10m", held="held.csv")
+    for output in ("b.csv", "b.parquet"):
+        join("next.csv", "clicks.csv", output, window="10m", resume="held.csv", now="2025-01-01")
+
+    assert (tmp_path / "a.csv").read_text() == f"{header},click\n{first},0\n"
+    assert (tmp_path / "b.csv").read_text() == f"{header},click\n{held},1\n{last},0\n"
+    typed = pd.read_parquet("b.parquet")
+    assert typed["price"].tolist() == [1000, 2] and typed["note"].tolist() == ["NA", "5%"]
+    assert typed["time"].dt.day.tolist() == [1, 13]

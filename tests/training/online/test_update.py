@@ -1,9 +1,12 @@
 import copy
+import hashlib
 import json
 import pickle
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,7 @@ from tests.training.online.streams import clicks, three_classes, trained, users_
 from treelr_export.export.pipeline import GraphOptions, export_model
 from treelr_export.predictor import Predictor
 from treelr_export.training.metrics import measure
+from treelr_export.training.online.update import update
 
 ROOT = Path(__file__).parents[3]
 
@@ -185,3 +189,58 @@ def test_a_kill_at_any_write_leaves_whole_files_and_running_again_finishes_the_u
     monkeypatch.chdir(shutil.copytree(killed[-1], tmp_path / "again"))
     assert run(COMMAND) == 0
     assert files()["model.onnx"] == new["model.onnx"]
+
+
+def test_the_estimators_learner_and_rate_are_used():
+    Path("model.pkl").write_bytes(pickle.dumps(copy.deepcopy(trained()).set_params(learner="bopr", online_rate=0.01)))
+    X, y = clicks(1, 500)
+    save("new.csv", X, y)
+    expected = load("model.pkl").partial_fit(X, y).predict_proba(X)
+    assert run(COMMAND) == 0
+    assert np.array_equal(load("model.pkl").predict_proba(X), expected)
+
+
+def test_rows_are_learned_once_in_whatever_file_they_come(capsys):
+    X, y = clicks(1, 1500, drift=1)
+    save("new.csv", X[:1000], y[:1000])
+    save("same.csv.gz", X[:1000].iloc[:, ::-1], y[:1000], sep=";")
+    X.assign(click=y)[200:600].to_parquet("part.parquet")
+    save("both.csv", X, y)
+
+    names = "new.csv", "same.csv.gz", "part.parquet", "both.csv"
+    assert [run(["update", "model.pkl", name, "-o", "model.pkl"]) for name in names] == [0, 2, 2, 0]
+
+    assert "Skipped   1,000 rows learned before" in capsys.readouterr().out
+    expected = copy.deepcopy(trained()).partial_fit(X, y).predict_proba(X)
+    assert np.array_equal(load("model.pkl").predict_proba(X), expected)
+
+
+def test_a_file_that_format_version_1_knew_by_its_digest_is_refused(capsys):
+    save("new.csv", *clicks(1, 100))
+    model = copy.deepcopy(trained()).partial_fit(*clicks(2, 100))
+    model.online_.learned_files = [hashlib.sha256(Path("new.csv").read_bytes()).hexdigest()]
+    Path("model.pkl").write_bytes(pickle.dumps(model))
+    assert run(COMMAND) == 2
+    assert "already learned from new.csv" in capsys.readouterr().err
+
+
+def test_a_second_update_waits_and_learns_on_top_of_the_first():
+    save("a.csv", *clicks(1, 300))
+    save("b.csv", *clicks(2, 200))
+    waiting, second = threading.Event(), []
+
+    def note_waiting(stage, done):
+        if stage.startswith("Waiting"):
+            waiting.set()
+
+    with ThreadPoolExecutor(1) as pool:
+
+        def start_second(stage, done):
+            if stage == "Learning" and not second:
+                second.append(pool.submit(update, "model.pkl", "b.csv", "model.pkl", "m.onnx", progress=note_waiting))
+                assert waiting.wait(60)
+
+        update("model.pkl", "a.csv", "model.pkl", "m.onnx", progress=start_second)
+
+    assert second[0].result().n_rows_since_training == load("model.pkl").online_.n_rows == 500
+    assert set(files()) == {"a.csv", "b.csv", "model.pkl", "m.onnx"}

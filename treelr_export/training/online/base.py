@@ -1,6 +1,6 @@
 """The frozen model under the learner: which models qualify, and their margins on new rows."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import cast
@@ -13,7 +13,7 @@ from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import UNSEEN, Rows, positions
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine
-from treelr_export.model.scorer import NumberTerm, Scorer
+from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer
 from treelr_export.training.online.learners import BOPR
 from treelr_export.training.online.loop import leaf_sums
 
@@ -79,6 +79,14 @@ def column_values(scorer: Scorer, rows: Rows, column: int) -> Array:
         return rows.text[:, text.index(column)]
     with np.errstate(over="ignore"):
         return rows.numbers[:, numeric.index(column)].astype(scorer.dtype).astype(np.float64) + 0.0
+
+
+def trained_categories(scorer: Scorer, column: int) -> Container[str | float]:
+    """The categories of an ID column that the model names."""
+    if scorer.columns[column].is_text:
+        return cast(Container[str | float], scorer.columns[column].codes)
+    terms = [term for term in scorer.terms if isinstance(term, CategoryTerm) and term.column == column]
+    return {category for term in terms for category in term.categories.tolist()}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """What has been learned, as a model: the base plus a correction for each leaf, each category and the intercept."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit, ndtri
@@ -13,7 +14,7 @@ from treelr_export.model.link import PROBIT, Affine, Branches, Interpolate, Link
 from treelr_export.model.scorer import CategoryTerm, Scorer, Term
 from treelr_export.readers.source import ReferenceOutput, Source
 from treelr_export.training.online.base import column_values
-from treelr_export.training.online.learners import BOPR, mix, probabilities
+from treelr_export.training.online.learners import BOPR, probabilities
 from treelr_export.training.online.state import INTERCEPT, LearnerState, Vocabulary
 
 # BOPR starts from the base model, whose logit is mapped to the probit scale by linear interpolation.
@@ -39,9 +40,12 @@ class _CategoryWeights:
     categories: list[str | float]  # sorted
     weights: Floats  # a row for each category, then one for unseen categories, then one for a missing value
 
+    @cached_property
+    def _index_of(self) -> dict[str | float, int]:
+        return {category: index for index, category in enumerate(self.categories)}
+
     def lookup(self, values: Array) -> Floats:
-        unseen, missing = -2, -1
-        index_of = {category: index for index, category in enumerate(self.categories)}
+        unseen, missing, index_of = -2, -1, self._index_of
         return self.weights[[missing if v == "" or v != v else index_of.get(v, unseen) for v in values.tolist()]]
 
 
@@ -54,9 +58,7 @@ class Correction:
     def __init__(self, base: Scorer, state: LearnerState, mixing_weights: Floats) -> None:
         self._base = base
         self._probit = state.learner == BOPR
-        table = mix(state.weights, mixing_weights)[:, None]
-        if self._probit:
-            table = np.column_stack([table, -mix(state.accumulators, mixing_weights)])
+        table = state.mixed_weights(mixing_weights)
 
         def weights_at(indices: list[int]) -> Floats:
             return table[state.coordinates(np.array(indices))].reshape(len(indices), -1)

@@ -1,6 +1,5 @@
 """A log of impressions or clicks: each row's request ID as typed, and its time in microseconds since 1970."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from treelr_export.data.source import TableLike
 from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
@@ -28,25 +28,13 @@ class EventLog:
     ids: tuple[str, ...]  # in the file's spelling
     time: str
 
-    def events(
-        self,
-        extra_columns: Sequence[str] = (),
-        *,
-        typed: bool = False,
-        first_position: int = 0,
-        skip_missing_times: bool = False,
-    ) -> Iterator[pa.RecordBatch]:
-        """At least one Arrow batch of `position`, `id`, `time_us`, and the `extra_columns` as `c0`, `c1`, ...
+    def events(self, *, first_position: int = 0, skip_missing_times: bool = False) -> Iterator[pa.RecordBatch]:
+        """At least one Arrow batch of `position`, `id` and `time_us`. Positions count up from `first_position`.
 
-        The extra columns are kept as text, unless `typed` is set or the file's decimal marks would be misread in a
-        comma-separated file. A row with no time is refused, unless `skip_missing_times` is set.
+        A row with no time is refused, unless `skip_missing_times` is set.
         """
-        decimals = self.table.dialect.decimals if self.table.dialect else None
-        typed |= decimals is not None and (decimals.mark == "," or decimals.doubt_points)
         kinds: dict[str, ReadAs] = dict.fromkeys(self.ids, "text")
         kinds[self.time] = "times"
-        others = [name for name in self.table.find(extra_columns) if name not in kinds]
-        kinds.update(dict.fromkeys(others, "any" if typed else "text"))
         for block in self.table.blocks(list(kinds.items())):
             columns = dict(zip(kinds, block.columns, strict=True))
             has_time = pc.invert(pc.is_null(columns[self.time], nan_is_null=True))
@@ -58,17 +46,16 @@ class EventLog:
                     )
                 columns = {name: column.filter(has_time) for name, column in columns.items()}
                 batch = {
-                    "position": pa.array(np.asarray(block.rows, np.int64) + first_position).filter(has_time),
+                    "position": pa.array(np.arange(len(columns[self.time]), dtype=np.int64) + first_position),
                     "id": _request_key([columns[name] for name in self.ids]),
                     "time_us": _microseconds(columns[self.time], self.time),
                 }
-            yield pa.record_batch(
-                batch | {f"c{i}": columns[name] for i, name in enumerate(self.table.find(extra_columns))}
-            )
+            first_position += len(batch["position"])
+            yield pa.record_batch(batch)
 
 
-def open_log(path: str | os.PathLike[str], ids: Sequence[str], time: str) -> EventLog:
-    table = open_table(path, hints=[*ids, time])
+def open_log(rows: TableLike, ids: Sequence[str], time: str) -> EventLog:
+    table = open_table(rows, hints=[*ids, time])
     try:
         *id_names, time_name = table.find([*ids, time])
     except TreeLRError as error:

@@ -6,6 +6,7 @@ expects, and that is drift to learn from. A broken feed is further out still.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class Tally:
         self._loss = np.zeros(3)  # of the old model, the new one, and the checkpoint weights
         self._squared_differences = np.zeros(2)  # of the last two losses from the first, row by row
         self._moments = np.zeros((2, 2, n_classes))  # for each model, p * y and p * p
-        self._stall = _StallDetector()
+        self.stall = _StallDetector()
 
     def add(self, y: Ints, weights: Floats, scores: OnlineScores) -> None:
         old, new, checkpoint = scores.old, scores.new, scores.checkpoint
@@ -87,8 +88,24 @@ class Tally:
             moments[0] += np.bincount(y, weights * p[np.arange(len(y)), y], len(self.observed))
             moments[1] += weights @ p**2
         deficits = np.minimum(old[:, 1], _STALL_MAX_PROBABILITY) - _STALL_FACTOR * (y == 1)
-        self._stall.add(weights * deficits, self.n_rows)
+        self.stall.add(weights * deficits, self.n_rows)
         self.n_rows += len(y)
+
+    def sums(self) -> dict[str, Any]:
+        """All that adds up over rows, as plain values to pickle."""
+        return {name: value for name, value in vars(self).items() if name != "stall"}
+
+    def plus(self, sums: dict[str, Any]) -> "Tally":
+        """A tally of these rows and of those behind another's `sums`, with no stall."""
+        total = Tally(len(self.observed))
+        vars(total).update({name: value + sums.get(name, 0) for name, value in self.sums().items()})
+        return total
+
+    @property
+    def n_positives(self) -> float:
+        """Rows outside the largest class, expected or observed."""
+        counts = np.maximum(self.observed, self.expected[0])
+        return float(counts.sum() - counts.max())
 
     def metrics(self) -> tuple[UpdateMetrics, UpdateMetrics]:
         """As `training.metrics` would give for all the rows at once."""
@@ -104,7 +121,7 @@ class Tally:
 
     def fault(self) -> str | None:
         """Why the update should be refused, if it should."""
-        rates = (self._collapse() or self._surge() or self._stalled()) if len(self.observed) == 2 else None
+        rates = (self._collapse() or self._surge() or self._stalled()) if len(self.observed) == 2 else self._one_class()
         return rates or self._unrelated() or self._worse()
 
     def _rates(self) -> str:
@@ -113,9 +130,19 @@ class Tally:
 
     def _collapse(self) -> str | None:
         observed, expected = self.observed[1], self.expected[0, 1]
-        if expected < _MIN_POSITIVES or observed * _COLLAPSE_FACTOR >= expected:
+        if expected - observed * _COLLAPSE_FACTOR < _MIN_POSITIVES:
             return None
         return f"The click rate has collapsed: {self._rates()}. Check whether the click feed has stalled."
+
+    def _one_class(self) -> str | None:
+        total, largest = self.observed.sum(), self.observed.argmax()
+        observed, expected = self.observed[largest], self.expected[0, largest]
+        if total - expected - (total - observed) * _COLLAPSE_FACTOR < _MIN_POSITIVES:
+            return None
+        return (
+            f"One class has {observed / total:.1%} of the rows, where the model expects {expected / total:.1%}. "
+            "Check whether the feed of labels has stalled."
+        )
 
     def _surge(self) -> str | None:
         negatives, positives = self.observed
@@ -125,22 +152,23 @@ class Tally:
         if positives * expected_negatives <= _SURGE_FACTOR * negatives * expected_positives:
             return None
         return (
-            f"The click rate has jumped: {self._rates()}. If negatives were down-sampled, give the fraction that "
-            "was kept as --negative-rate. Otherwise check whether impressions are missing."
+            f"The click rate has jumped: {self._rates()}. If negatives were down-sampled, weight them back up with "
+            "--negative-rate or sample_weight. Otherwise check whether impressions are missing."
         )
 
     def _stalled(self) -> str | None:
-        stall = self._stall
+        stall = self.stall
         if stall.worst > max(_STALL_MIN_DEFICIT, _STALL_MIN_FRACTION * self.expected[0, 1]):
             start, end = stall.worst_rows
         elif stall.last > _STALL_MIN_DEFICIT / 2:
             start, end = stall.last_start, self.n_rows
         else:
             return None
+        earlier = f" and the {-start:,} rows learned before them" if start < 0 else ""
         return (
-            f"The click rate has collapsed in rows {start + 1:,} to {end:,}: they hold under "
-            f"{1 / _STALL_FACTOR:.0%} of the positives that the model expects. Check whether the click feed stalled "
-            "there, and that the rows are in order of time and not of label."
+            f"The click rate has collapsed in rows {max(start, 0) + 1:,} to {end:,}{earlier}: they "
+            f"hold under {1 / _STALL_FACTOR:.0%} of the positives that the model expects. Check whether the click "
+            "feed stalled there, and that the rows are in order of time and not of label."
         )
 
     def _unrelated(self) -> str | None:
@@ -176,6 +204,7 @@ class Tally:
             if loss - self._loss[0] > max(max_increase * self._loss[0], _STANDARD_ERRORS * math.sqrt(squares)):
                 return (
                     f"The update makes the model worse: NE {ratio(loss, scale):.4f} against "
-                    f"{ratio(self._loss[0], scale):.4f} for the old model, on rows {how}. If you set --rate, lower it."
+                    f"{ratio(self._loss[0], scale):.4f} for the old model, on rows {how}. "
+                    "If you set the learning rate, lower it."
                 )
         return None

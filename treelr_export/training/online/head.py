@@ -1,8 +1,11 @@
 """Learn from new rows, one at a time, on top of a frozen logistic model."""
 
+import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,9 +19,17 @@ from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.source import Source
 from treelr_export.training.online import learners, loop
-from treelr_export.training.online.base import EncodedRows, FactorizedColumn, check_base, check_scorable, unscaled
+from treelr_export.training.online.base import (
+    EncodedRows,
+    FactorizedColumn,
+    check_base,
+    check_scorable,
+    trained_categories,
+    unscaled,
+)
 from treelr_export.training.online.correction import Correction, on_probit_scale
-from treelr_export.training.online.learners import BOPR, DEFAULT_LEARNER, DEFAULT_MAX_CATEGORIES, N_CANDIDATES
+from treelr_export.training.online.learners import AUTO, BOPR, DEFAULT_LEARNER, DEFAULT_MAX_CATEGORIES, N_CANDIDATES
+from treelr_export.training.online.rollback import Rollback
 from treelr_export.training.online.state import INTERCEPT, LearnerState
 
 # Whatever is not done row by row is done at fixed row counts, so the result does not depend on how rows are batched.
@@ -28,6 +39,7 @@ _CHUNK_ROWS = 16 * _BLOCK_ROWS  # categories are looked up for this many rows at
 _MAX_MARGIN = 1e4
 
 _finders: WeakKeyDictionary[Forest, Callable[[Array], Ints]] = WeakKeyDictionary()
+_sources: WeakKeyDictionary[LearnerState, tuple[Source, Source]] = WeakKeyDictionary()  # the base, and it corrected
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +47,24 @@ class OnlineScores:
     """Probabilities, (n_rows, n_classes)."""
 
     new: Floats  # from the learner, just before it learned from each row
-    old: Floats | None  # from the model that was passed as `old`
+    old: Floats | None  # from the state's `guard_weights`, if it has any
     checkpoint: Floats | None  # at a fixed learning rate, from the weights at this head's last checkpoint; else `old`
+    served: Floats | None = None  # from the model that was passed as `served`
+
+
+def updated_source(base: Source, state: LearnerState | None) -> Source:
+    """The base with what has been learned. It is built once for each state, which it leaves unchanged."""
+    if state is None:
+        return base
+    cached_base, source = _sources.get(state, (None, base))
+    return source if cached_base is base else OnlineHead(base, state).to_source()
 
 
 class OnlineHead:
-    """A frozen base model and a learner. `learn` changes `state` in place.
+    """A frozen base model and a learner. `learn` changes `state` in place; a change of settings copies it first.
 
-    A setting that is None keeps its value in `state`, or takes the default if there is no state. With no `rate`, the
-    learning rate is chosen from the data. `max_categories` limits the categories that are learned for each ID column.
+    A setting that is None keeps its value in `state`, or takes the default if there is no state. By default, or if
+    `rate` is "auto", the learning rate is chosen from the data. `max_categories` is the limit for each ID column.
     """
 
     def __init__(
@@ -52,10 +73,12 @@ class OnlineHead:
         state: LearnerState | None = None,
         *,
         learner: str | None = None,
-        rate: float | None = None,
+        rate: float | Literal["auto"] | None = None,
         max_categories: int | None = None,
     ) -> None:
-        learners.check_settings(learner, rate, max_categories)
+        fixed_rate = None if rate == AUTO else rate
+        learners.check_settings(learner, fixed_rate, max_categories)
+        self._original_base = base
         self._trees = base.scorer.forest
         scorer = unscaled(base.scorer)
         self.base = replace(base, scorer=scorer)
@@ -64,14 +87,15 @@ class OnlineHead:
         id_columns |= {index for index, column in enumerate(scorer.columns) if column.is_text}
         shape = scorer.n_margins, scorer.forest.values.size, sorted(id_columns)
         if state is None:
-            state = LearnerState.start(learner or DEFAULT_LEARNER, rate, DEFAULT_MAX_CATEGORIES, *shape)
+            state = LearnerState.start(learner or DEFAULT_LEARNER, fixed_rate, DEFAULT_MAX_CATEGORIES, *shape)
         state.check()
         if (state.n_margins, state.n_leaf_values, [vocabulary.column for vocabulary in state.vocabularies]) != shape:
             raise TreeLRError("The learner's saved state belongs to other trees. Update an earlier copy of the model.")
         self.state = state
         self._probit = state.learner == BOPR
         self._passed_checkpoint = False
-        self._apply_settings(learner, rate, max_categories)
+        self._rollback: Rollback | None = None
+        self._apply_settings(learner, state.rate if rate is None else fixed_rate, max_categories)
 
         # A row's active features are each tree's values, then the intercept and each ID column once for each margin.
         # The loop takes them sorted by margin.
@@ -81,12 +105,12 @@ class OnlineHead:
         self._feature_start = offsets(np.bincount(feature_margins))
         is_id = self._order >= len(leaf_margins) + scorer.n_margins
         n_trees = len(leaf_margins) // scorer.n_margins
-        self.candidate_rates = learners.candidate_rates(state.learner, state.rate, n_trees)
+        self.candidate_rates = learners.candidate_rates(state.learner, self.state.rate, n_trees)
         rates = self.candidate_rates.T[is_id.astype(int)]
         self._rates = loop.aligned(rates / (1 + rates.sum(axis=0)) if self._probit else rates)
 
-    def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, old: Scorer | None = None) -> OnlineScores:
-        """Score each row, then learn from it. `y` holds class indices, and `old` is an earlier `scorer()`."""
+    def learn(self, rows: Rows, y: Ints, weights: Array | None = None, *, served: Scorer | None = None) -> OnlineScores:
+        """Score each row, then learn from it. `y` holds class indices, and `served` is an earlier `scorer()`."""
         scorer, state = self.base.scorer, self.state
         y = np.asarray(y)
         weights = np.ones(len(rows)) if weights is None else np.asarray(weights, np.float64)
@@ -94,28 +118,55 @@ class OnlineHead:
         if not ((weights >= 0) & (weights <= 1e12)).all():
             raise TreeLRError("A row's weight is missing, negative or above 1e12. Give weights from 0 up.")
         check_scorable(scorer, rows)
-        new_scores, old_scores, checkpoint_scores = np.empty((3, len(rows), max(scorer.n_margins, 2)))
+        _sources.pop(state, None)
+        new_scores, old_scores, checkpoint_scores, served_scores = np.empty((4, len(rows), max(scorer.n_margins, 2)))
         for chunk in _slices(len(rows), lambda: _CHUNK_ROWS - state.n_rows % _CHUNK_ROWS):
             if state.n_rows % _CHUNK_ROWS == 0:
                 state.forget_stale_categories()
             ids = self._factorize_ids(rows[chunk])
             id_coordinates = self._id_coordinates(ids, len(y[chunk]))
             base_rows = EncodedRows(scorer, rows[chunk], ids)
-            old_rows = EncodedRows(old, rows[chunk], ids) if old else None
+            served_rows = EncodedRows(served, rows[chunk], ids) if served else None
             for block in _slices(len(id_coordinates), self._start_block):
                 leaves = self._leaves(base_rows.matrix(block))
                 coordinates = self._coordinates(leaves, id_coordinates[block])
                 margins = base_rows.margins(block, leaves)
                 arrays = self._learn_block(coordinates, margins, y[chunk][block], weights[chunk][block])
                 new_scores[chunk][block] = self._mixed_probabilities(arrays.margins)
-                if old is None or old_rows is None:
+                if served and served_rows:
+                    served_scores[chunk][block] = evaluate.apply_link(served.link, served_rows.margins(block, leaves))
+                if state.guard_weights is None:
                     continue
-                old_scores[chunk][block] = evaluate.apply_link(old.link, old_rows.margins(block, leaves))
+                old_scores[chunk][block] = self._fixed_probabilities(state.guard_weights, arrays)
                 if self._passed_checkpoint and state.rate is not None:
                     checkpoint_scores[chunk][block] = self._mixed_probabilities(arrays.checkpoint_margins)
                 else:  # a chosen learning rate has already been validated on the checkpoint weights
                     checkpoint_scores[chunk][block] = old_scores[chunk][block]
-        return OnlineScores(new_scores, old_scores, checkpoint_scores) if old else OnlineScores(new_scores, None, None)
+        if state.guard_weights is None:
+            return OnlineScores(new_scores, None, None, served_scores if served else None)
+        return OnlineScores(new_scores, old_scores, checkpoint_scores, served_scores if served else None)
+
+    @contextmanager
+    def undone_on_error(self, n_rows: int) -> Iterator[None]:
+        """Learn up to `n_rows` rows, and after an error leave the state that was passed in as it was.
+
+        A few rows are learned in place, and only what they touch is saved. For more, `state` becomes a copy.
+        """
+        state = self.state
+        next_chunk = state.n_rows + -state.n_rows % _CHUNK_ROWS
+        rewrites_tables = state.n_rows + n_rows > min(state.next_checkpoint, next_chunk)
+        if rewrites_tables or n_rows * len(self._order) > len(state.weights):
+            self.state = copy.deepcopy(state)
+            yield
+            return
+        self._rollback = Rollback(state)
+        try:
+            yield
+        except BaseException:
+            self._rollback.restore()
+            raise
+        finally:
+            self._rollback = None
 
     def probabilities(self, rows: Rows) -> Floats:
         """(n_rows, n_classes), from the current model, without learning."""
@@ -141,14 +192,22 @@ class OnlineHead:
     def to_source(self) -> Source:
         if not self.state.n_rows:
             return self.base
-        correction = Correction(self.base.scorer, self.state, self.mixing_weights())
-        return replace(
-            self.base,
+        cached_base, source = _sources.get(self.state, (None, self.base))
+        if cached_base is self._original_base:
+            return source
+        base, state = self.base, self.state
+        correction = Correction(base.scorer, state, self.mixing_weights())
+        source = replace(
+            base.as_plain(),
             scorer=correction.scorer(),
-            reference=partial(correction.reference, self.base),
-            description=(*self.base.description, f"Online updates: {self.state.n_rows:,} rows, {self.state.learner}"),
-            checked_against=f"{self.base.checked_against}, plus the weights learned online",
+            reference=partial(correction.reference, base),
+            description=(*base.description, f"Online updates: {state.n_rows:,} rows, {state.learner}"),
+            checked_against=f"{base.checked_against}, plus the weights learned online",
+            predict_labels=None,  # these two run the base alone
+            predict_as_given=None,
         )
+        _sources[state] = self._original_base, source
+        return source
 
     def _factorize_ids(self, rows: Rows) -> dict[int, FactorizedColumn]:
         columns = [vocabulary.column for vocabulary in self.state.vocabularies]
@@ -157,7 +216,15 @@ class OnlineHead:
     def _id_coordinates(self, ids: dict[int, FactorizedColumn], n_rows: int) -> Ints:
         """The next rows' coordinates for the intercept and each ID column. The tables grow to hold new categories."""
         state = self.state
-        indices = [state.assign_weight_indices(vocabulary, ids[vocabulary.column]) for vocabulary in state.vocabularies]
+        indices = []
+        for vocabulary in state.vocabularies:
+            column, trained = ids[vocabulary.column], trained_categories(self.base.scorer, vocabulary.column)
+            if self._rollback:
+                self._rollback.save_categories(vocabulary, column.uniques)
+            indices.append(state.assign_weight_indices(vocabulary, column, trained))
+            if self._rollback:
+                self._rollback.save_rows(indices[-1], state.last_seen)
+            np.maximum.at(state.last_seen, indices[-1], np.arange(state.n_rows, state.n_rows + n_rows))
         state.weights, state.accumulators, state.checkpoint_weights = map(loop.aligned, state.tables)
         return state.coordinates(np.column_stack([np.full(n_rows, INTERCEPT), *indices])).reshape(n_rows, -1)
 
@@ -168,22 +235,23 @@ class OnlineHead:
 
     def _apply_settings(self, learner: str | None, rate: float | None, max_categories: int | None) -> None:
         state = self.state
-        changes_rate = rate not in (None, state.rate)
-        if learner not in (None, state.learner) or (self._probit and changes_rate):
-            fixed = "learner or prior variance" if self._probit else "learner"
+        if learner not in (None, state.learner) or (self._probit and rate != state.rate):
+            prior = f" and {f'the prior variance {state.rate}' if state.rate else 'no fixed rate'}" * self._probit
             raise TreeLRError(
-                f"This model has been updated with the learner {state.learner!r}, and its state suits no other "
-                f"{fixed}. Keep it, or start again from the model as trained."
+                f"This model has been updated with the learner {state.learner!r}{prior}, and its state suits no "
+                "other. Go back to that setting, or start again from the model as trained."
             )
-        if changes_rate:  # every candidate continues from the current model
+        if rate != state.rate:  # every candidate continues from the current model
             mixing_weights = self.mixing_weights()
+            self.state = state = copy.deepcopy(state)
             for table in (state.weights, state.accumulators):
                 table[:] = learners.mix(table, mixing_weights)[:, None]
+            state.checkpoint_weights[:] = state.weights
             state.rate = rate
             state.mixing_weights = learners.first_candidate_only()
-            state.pending_rows = []
-        if max_categories is not None:
-            state.max_categories = max_categories
+            state.loss_statistics, state.pending_rows = np.zeros_like(state.loss_statistics), []
+        if max_categories is not None and max_categories != state.max_categories:
+            self.state = replace(copy.deepcopy(state), max_categories=max_categories)
 
     def _loss_statistics(self) -> Floats:
         """Of all rows so far, the pending ones included."""
@@ -233,14 +301,24 @@ class OnlineHead:
             margins=np.empty((*margins.shape, N_CANDIDATES), np.float32),
             checkpoint_margins=np.empty((*margins.shape, N_CANDIDATES), np.float32),
         )
+        if self._rollback:
+            self._rollback.save_rows(coordinates, state.weights, state.accumulators)
         loop.run(state.learner, arrays, n_rows_before=state.n_rows)
         state.n_rows += len(y)
         if state.rate is None:
-            pending = [arrays.checkpoint_margins, arrays.base_margins, arrays.targets, arrays.row_weights]
+            unchanged = arrays.checkpoint_margins[:, :, 0]  # the base, or the model as a fixed rate left it
+            pending = [arrays.checkpoint_margins, unchanged, arrays.targets, arrays.row_weights]
             if state.pending_rows:
                 pending = [np.concatenate(pair) for pair in zip(state.pending_rows, pending, strict=True)]
             state.pending_rows = pending
         return arrays
+
+    def _fixed_probabilities(self, weights: Floats, arrays: loop.LoopArrays) -> Floats:
+        """For a block's rows, from `guard_weights`."""
+        groups = np.split(arrays.coordinates, self._feature_start[1:-1], axis=1)
+        sums = [np.column_stack([loop.leaf_sums(values, group) for group in groups]) for values in weights]
+        margins = arrays.base_margins + sums[0]
+        return learners.probabilities(margins / np.sqrt(1 + sums[1]) if self._probit else margins, probit=self._probit)
 
     def _mixed_probabilities(self, margins: Array) -> Floats:
         return learners.probabilities(learners.mix(margins, self.state.mixing_weights), probit=self._probit)

@@ -1,25 +1,28 @@
 """Label impressions from clicks by request ID, within a waiting window (He et al. 2014, section 4).
 
-DuckDB does the join and the sort, on disk where they outgrow memory. It is handed Arrow streams whose columns have
-names of ours, so no path, column name or cell of the user's is ever part of a query.
+DuckDB does the join and the sort, on disk where they outgrow memory. It sees only IDs, times and row positions, in
+columns with names of ours, so no path, column name or cell of the user's is ever part of a query.
 """
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from treelr_export.data.column_names import loosely
+from treelr_export.data.source import TableLike
 from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError, names_arguments
+from treelr_export.training.online.carried import CarriedColumns
 from treelr_export.training.online.event_logs import (
     EventLog,
     open_log,
@@ -27,8 +30,11 @@ from treelr_export.training.online.event_logs import (
     time_text,
     window_microseconds,
 )
+from treelr_export.training.online.reorder import reordered
 
 FIRST_CLICK = "first_click_time"  # the column in which a held impression carries its click to the next join
+HELD_TIME = "held_impression_time"  # and its time, if that is text: a few rows may not tell the day from the month
+_BATCH_ROWS = 1 << 16
 
 _REQUESTS = """
 CREATE TABLE requests AS
@@ -42,9 +48,14 @@ FROM clicks c LEFT JOIN requests i USING (id) WHERE c.id IS NOT NULL GROUP BY c.
 """
 _OUTCOMES = """
 CREATE TABLE outcomes AS
-SELECT i.position, i.time_us + $window > $now AS held, c.id IS NOT NULL AS has_click,
+SELECT i.position, i.time_us, i.time_us + $window > $now AS held, c.id IS NOT NULL AS has_click,
        coalesce(c.first_after <= i.time_us + $window, false) AS clicked, c.first_after, c.earliest
 FROM requests i LEFT JOIN first_clicks c USING (id)
+"""
+_IN_ORDER = """
+SELECT position, clicked::TINYINT AS label, make_timestamp(coalesce(first_after, earliest)) AS first_click,
+       make_timestamp(time_us) AS time
+FROM outcomes ORDER BY time_us, position
 """
 _COUNTS = """
 SELECT
@@ -120,8 +131,8 @@ class Join:
 
 @names_arguments(id="id_columns", click_id="click_id_columns")
 def join(
-    impressions: str | os.PathLike[str],
-    clicks: str | os.PathLike[str],
+    impressions: TableLike,
+    clicks: TableLike,
     output: str | os.PathLike[str],
     *,
     window: str | timedelta,
@@ -132,7 +143,7 @@ def join(
     label: str = "click",
     now: str | datetime | None = None,
     held: str | os.PathLike[str] | None = None,
-    resume: str | os.PathLike[str] | None = None,
+    resume: TableLike | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Join:
     """Write the impressions whose window has closed, in time order, with a `label` of 1 or 0.
@@ -145,29 +156,32 @@ def join(
     impression_log = open_log(impressions, id_columns, time)
     click_log = open_log(clicks, click_id_columns or id_columns, click_time or time)
     held_log = open_log(resume, id_columns, time) if resume else None
+    if held_log and HELD_TIME in held_log.table.names:
+        held_log = replace(held_log, time=HELD_TIME)
+    logs = [impression_log, *([held_log] if held_log else [])]
     if len(impression_log.ids) != len(click_log.ids):
         raise TreeLRError("Impressions and clicks need the same number of ID columns. Repeat --click-id for each --id.")
-    reserved = loosely(label), loosely(FIRST_CLICK)
+    reserved = loosely(label), loosely(FIRST_CLICK), loosely(HELD_TIME)
     if clashes := [name for name in impression_log.table.names if loosely(name) in reserved]:
-        fix = "Pass it as --resume." if loosely(clashes[0]) == loosely(FIRST_CLICK) else "Choose another --label."
-        raise TreeLRError(f"{impressions} already has a column {clashes[0]!r}. {fix}")
+        fix = "Choose another --label." if loosely(clashes[0]) == loosely(label) else "Pass it as --resume."
+        raise TreeLRError(f"{impression_log.table.source} already has a column {clashes[0]!r}. {fix}")
     if held and os.path.realpath(held) == os.path.realpath(output):
         raise TreeLRError(f"{output} cannot hold both the labelled and the held impressions. Choose two names.")
 
     with ExitStack() as stack:
-        inputs = [impressions, clicks, *([resume] if resume else [])]
+        inputs = [path for log in (*logs, click_log) for path in log.table.source.inputs]
         write_held = stack.enter_context(writing_table(held, inputs=inputs)) if held else None
         write = stack.enter_context(writing_table(output, inputs=inputs))
-        database = stack.enter_context(_database())
+        database, folder = stack.enter_context(_database())
         progress("Reading")
-        _load(database, impression_log, click_log, held_log, typed=Path(output).suffix.lower() in (".parquet", ".pq"))
+        _load(database, impression_log, click_log, held_log)
         progress("Joining")
         if now_us is None:
             now_us = _scalar(database, "SELECT max(time_us) FROM clicks")
         if now_us is None:
             raise TreeLRError(
-                f"{clicks} holds no clicks, so the click feed may have stalled. If there truly were none, give the "
-                "time up to which it is complete as --now."
+                f"{click_log.table.source} holds no clicks, so the click feed may have stalled. If there truly were "
+                "none, give the time up to which it is complete as --now."
             )
         database.execute(_REQUESTS).execute(_FIRST_CLICKS)
         database.execute(_OUTCOMES, {"window": window_us, "now": now_us})
@@ -175,25 +189,32 @@ def join(
         result = Join(str(output), str(held) if held else None, window_us / 1e6, time_text(now_us), **counts)
         _check(result, database)
         progress("Writing")
-        names = list(impression_log.table.names)
-        _write(database, write, "clicked::TINYINT", "NOT held", [*names, label])
-        if write_held:
-            first_click = "make_timestamp(coalesce(first_after, earliest))"
-            _write(database, write_held, first_click, "held", [*names, FIRST_CLICK])
+        carried = CarriedColumns(logs, typed=Path(output).suffix.lower() in (".parquet", ".pq"))
+        n_written = 0
+        for rows, outcomes in _in_time_order(database, carried, result.n_impressions, folder):
+            n_labelled = min(max(result.n_labelled - n_written, 0), len(rows))  # the held ones are the latest
+            n_written += len(rows)
+            write(rows.append_column(label, outcomes["label"]).slice(0, n_labelled))
+            if write_held:
+                rows = rows.append_column(FIRST_CLICK, outcomes["first_click"])
+                if rows[impression_log.time].type == pa.string():
+                    rows = rows.append_column(HELD_TIME, outcomes["time"])
+                write_held(rows.slice(n_labelled))
     return result
 
 
 @contextmanager
-def _database() -> Iterator[duckdb.DuckDBPyConnection]:
+def _database() -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
+    """A database, and its temporary folder."""
     settings: dict[str, Any] = {"memory_limit": "1GB", "threads": 2, "autoinstall_known_extensions": False}
-    with tempfile.TemporaryDirectory(prefix="treelr-join-") as folder:
+    with tempfile.TemporaryDirectory(prefix="treelr-join-", ignore_cleanup_errors=True) as folder:
         try:
             with duckdb.connect(Path(folder, "join.duckdb"), config=settings) as database:
-                yield database.execute("SET enable_progress_bar = false")
-        except duckdb.Error as error:
+                yield database.execute("SET enable_progress_bar = false"), Path(folder)
+        except (duckdb.Error, OSError) as error:
             raise TreeLRError(
                 f"The join failed: {str(error).splitlines()[0]}. It needs room for both files in the temporary "
-                "folder (TMPDIR), and the same kinds of columns in the impressions and in a file that it resumes."
+                "folder (TMPDIR), and for its output."
             ) from error
 
 
@@ -202,24 +223,20 @@ def _scalar(database: duckdb.DuckDBPyConnection, query: str) -> Any:
 
 
 def _load(
-    database: duckdb.DuckDBPyConnection,
-    impression_log: EventLog,
-    click_log: EventLog,
-    held_log: EventLog | None,
-    *,
-    typed: bool,
+    database: duckdb.DuckDBPyConnection, impression_log: EventLog, click_log: EventLog, held_log: EventLog | None
 ) -> None:
-    """The views `impressions` (position, id, time_us, c0, c1, ...) and `clicks` (id, time_us)."""
-    names = impression_log.table.names
-    _store(database, "new_impressions", impression_log.events(names, typed=typed))
+    """Make the views `impressions` and `clicks`. Held impressions take the first positions."""
     _store(database, "new_clicks", click_log.events())
-    impressions, clicks = "FROM new_impressions", "SELECT id, time_us FROM new_clicks"
+    n_held = 0
+    impressions, clicks = "FROM new_impressions", "FROM new_clicks"
     if held_log:
-        _store(database, "held_impressions", held_log.events(names, typed=typed, first_position=-(2**62)))
-        held_clicks = open_log(held_log.table.path, held_log.ids, FIRST_CLICK)
+        _store(database, "held_impressions", held_log.events())
+        n_held = _scalar(database, "SELECT count(*) FROM held_impressions")
+        held_clicks = open_log(held_log.table.source, held_log.ids, FIRST_CLICK)
         _store(database, "held_clicks", held_clicks.events(skip_missing_times=True))
         impressions += " UNION ALL FROM held_impressions"
-        clicks += " UNION ALL SELECT id, time_us FROM held_clicks"
+        clicks += " UNION ALL FROM held_clicks"
+    _store(database, "new_impressions", impression_log.events(first_position=n_held))
     database.execute(f"CREATE VIEW impressions AS {impressions}").execute(f"CREATE VIEW clicks AS {clicks}")
 
 
@@ -250,17 +267,22 @@ def _check(result: Join, database: duckdb.DuckDBPyConnection) -> None:
         )
 
 
-def _write(
-    database: duckdb.DuckDBPyConnection,
-    write: Callable[[pa.Table | pa.RecordBatch], None],
-    last_column: str,
-    condition: str,
-    names: list[str],
-) -> None:
-    query = (
-        f"SELECT i.* EXCLUDE (position, id, time_us), {last_column} FROM impressions i JOIN outcomes USING (position)"
-    )
-    reader = database.sql(f"{query} WHERE {condition} ORDER BY time_us, position").to_arrow_reader(1 << 15)
-    write(reader.schema.empty_table().rename_columns(names))
-    for batch in reader:
-        write(batch.rename_columns(names))
+def _in_time_order(
+    database: duckdb.DuckDBPyConnection, carried: CarriedColumns, n_impressions: int, folder: Path
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """At least one block of the impressions that count, each with its rows of `_IN_ORDER`."""
+    with tempfile.TemporaryFile(dir=folder) as rank_file, tempfile.TemporaryFile(dir=folder) as spool:
+        for start in range(0, n_impressions, _BATCH_ROWS):  # written out, so that a full disk is an ordinary error
+            rank_file.write(np.full(min(_BATCH_ROWS, n_impressions - start), -1, np.int64).tobytes())
+        rank_file.flush()
+        ranks, n_ranked = np.memmap(rank_file, np.int64, "r+"), 0
+        for batch in database.sql(_IN_ORDER).to_arrow_reader(_BATCH_ROWS):
+            ranks[batch["position"].to_numpy()] = np.arange(n_ranked, n_ranked + len(batch))
+            n_ranked += len(batch)
+        reader = database.sql(_IN_ORDER).to_arrow_reader(_BATCH_ROWS)
+        outcomes = reader.schema.empty_table()
+        for rows in reordered(carried.tables(), ranks, spool):
+            while len(outcomes) < len(rows):
+                outcomes = pa.concat_tables([outcomes, pa.Table.from_batches([reader.read_next_batch()])])
+            yield carried.as_stored(rows), outcomes.slice(0, len(rows))
+            outcomes = outcomes.slice(len(rows))

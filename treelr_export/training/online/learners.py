@@ -11,6 +11,8 @@ A candidate gets a mixing weight only for a statistically significant gain, and 
 without drift the model stays as it was.
 """
 
+from typing import Final
+
 import numpy as np
 from scipy.optimize import nnls
 from scipy.special import expit, ndtr, softmax
@@ -21,6 +23,7 @@ from treelr_export.model.arrays import Array, Floats
 DEFAULT_LEARNER = "per-coordinate"
 DEFAULT_MAX_CATEGORIES = 100_000
 BOPR = "bopr"
+AUTO: Final = "auto"  # as a rate: choose it from the data, even if it was fixed before
 MIN_STEP_SIZE = 1e-5  # as in the paper, the step size decays no further, so that learning never stops
 
 # Each learner's multiplier for `_CANDIDATES`. The first five are the schedules of He et al. 2014, table 2.

@@ -7,15 +7,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length, column_or_1d
 
-from treelr_export.model.arrays import Array, Floats
+from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Column, Rows
 from treelr_export.readers.source import Source
 from treelr_export.training.features import checked_weights
 from treelr_export.training.fitted import Fitted
+from treelr_export.training.online.learners import AUTO
 from treelr_export.training.problem import TrainingError
-
-if TYPE_CHECKING:
-    from treelr_export.training.online.head import OnlineHead
 
 
 class PartialFitMixin:
@@ -34,7 +32,13 @@ class PartialFitMixin:
         def _to_rows(self, X: Any, columns: tuple[Column, ...] = ()) -> Rows: ...
 
     def partial_fit(
-        self, X: Any, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+        self,
+        X: Any,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        force: bool = False,
     ) -> Self:
         """Update the head from new rows, with the trees frozen. The first call on an unfitted model is `fit`.
 
@@ -47,17 +51,25 @@ class PartialFitMixin:
         classes : array-like, optional
             If given, it must equal the classes of the first rows, since the trees learn from those.
         sample_weight : array-like of shape (n_rows,), optional
+        force : bool, default=False
+            Learn even from rows that would be refused.
 
         Returns
         -------
         self
 
+        Raises
+        ------
+        TreeLRError
+            If the rows look broken, alone or with those of the latest calls, or make the model worse. The model is
+            then as it was before the call. docs/online.md lists the limits.
+
         Examples
         --------
         >>> from treelr_export import TreeLRClassifier
-        >>> model = TreeLRClassifier(n_jobs=1, online_rate=0.1).fit([[0], [1]] * 20, [0, 1] * 20)
+        >>> model = TreeLRClassifier(trees="none", online_rate=0.1).fit([[0], [0], [1], [1]] * 20, [0, 1] * 40)
         >>> before = model.predict_proba([[0]])[0, 1]
-        >>> after = model.partial_fit([[0]] * 50, [1] * 50).predict_proba([[0]])[0, 1]
+        >>> after = model.partial_fit([[0]] * 20, [0, 1, 1, 1] * 5).predict_proba([[0]])[0, 1]
         >>> bool(after > before)
         True
         """
@@ -77,10 +89,26 @@ class PartialFitMixin:
                 f"Row {unknown[0]} has the class {labels.tolist()[unknown[0]]!r}, but the model knows "
                 f"{known.tolist()}. Call fit to add a class."
             )
-        head = self._online_head()
-        head.learn(rows, indices, None if sample_weight is None else checked_weights(sample_weight, len(labels)))
-        self.online_ = head.state
+        weights = np.ones(len(labels)) if sample_weight is None else checked_weights(sample_weight, len(labels))
+        self._learn(rows, indices, weights, force=force)
         return self
+
+    def _learn(self, rows: Rows, y: Ints, weights: Floats, *, force: bool) -> None:
+        from treelr_export.training.online.guarded import GuardedUpdate
+        from treelr_export.training.online.guards import UpdateRefused
+        from treelr_export.training.online.head import OnlineHead
+
+        rate = AUTO if self.online_rate is None else self.online_rate
+        head = OnlineHead(self._base_source(), self.online_, learner=self.learner, rate=rate)
+        with head.undone_on_error(len(y)):
+            guarded = GuardedUpdate(head)
+            guarded.learn(rows, y, weights)
+            if (refusal := guarded.finish()) and not force:
+                raise UpdateRefused(
+                    f"The update was refused. {refusal}\nThe model is as it was. To update all the same, pass "
+                    "force=True."
+                )
+        self.online_ = head.state
 
     def _probabilities(self, X: Any) -> Floats:
         if getattr(self, "online_", None) is None:
@@ -91,9 +119,8 @@ class PartialFitMixin:
 
     def _to_source(self) -> Source:
         base = self._base_source()
-        return base if self.online_ is None else self._online_head().to_source()
+        if self.online_ is None:
+            return base
+        from treelr_export.training.online.head import updated_source
 
-    def _online_head(self) -> "OnlineHead":
-        from treelr_export.training.online.head import OnlineHead
-
-        return OnlineHead(self._base_source(), self.online_, learner=self.learner, rate=self.online_rate)
+        return updated_source(base, self.online_)

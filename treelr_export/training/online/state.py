@@ -1,14 +1,17 @@
 """All that a learner keeps between updates: plain arrays, lists and dicts, as they are pickled."""
 
+import hashlib
+from collections.abc import Container
 from dataclasses import dataclass, field, fields
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.training.online.base import FactorizedColumn
-from treelr_export.training.online.learners import LEARNERS, N_CANDIDATES, first_candidate_only
+from treelr_export.training.online.learners import BOPR, LEARNERS, N_CANDIDATES, first_candidate_only, mix
 
 FORMAT_VERSION = 2
 INTERCEPT = 0  # its weight index
@@ -28,15 +31,30 @@ _RENAMED_SINCE_VERSION_1 = {
 
 @dataclass(eq=False)
 class Vocabulary:
-    """The categories of one ID column, each with the index of its weights."""
+    """The categories of one ID column, each with the index of its weights.
+
+    A new category may be personal, like an e-mail address. Until it is seen again it is learned under its digest, and
+    left out of the exported model.
+    """
 
     column: int
     missing: int  # the weight index of a missing value
     other: int  # the weight index of every category that is not in the vocabulary
     weight_indices: dict[str | float, int] = field(default_factory=dict)
+    seen_once: dict[int, int] = field(default_factory=dict)  # the same, by `category_digest`
+
+    def __len__(self) -> int:
+        return len(self.weight_indices) + len(self.seen_once)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"seen_once": dict(sorted(self.seen_once.items()))}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(_renamed(state))
+        vars(self).update({"seen_once": {}} | _renamed(state))
+
+
+def category_digest(category: str | float) -> int:
+    return int.from_bytes(hashlib.blake2b(str(category).encode(errors="surrogatepass"), digest_size=8).digest())
 
 
 @dataclass(eq=False)
@@ -64,7 +82,10 @@ class LearnerState:
     mixing_weights: Floats = field(default_factory=first_candidate_only)
     loss_statistics: Floats = field(default_factory=lambda: np.zeros((N_CANDIDATES + 2, N_CANDIDATES)))
     pending_rows: list[Array] = field(default_factory=list)  # those that are not yet in `loss_statistics`
-    learned_files: list[str] = field(default_factory=list)  # SHA-256 of the latest files, to notice a repeat
+    learned_files: list[str] = field(default_factory=list)  # SHA-256 of the files that format version 1 learned
+    learned_rows: dict[str, Array] = field(default_factory=dict)  # the fields of a `RowHistory`
+    guard_weights: Floats | None = None  # the model that the guards compare with: `mixed_weights`, transposed
+    guard_sums: dict[str, Any] = field(default_factory=dict)  # what a `Guard` carries from one update to the next
     version: int = FORMAT_VERSION
 
     @classmethod
@@ -95,7 +116,7 @@ class LearnerState:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         if state.get("version") == 1:
-            state = _renamed(state) | {"version": 2}
+            state = _renamed(state) | {"version": 2, "learned_rows": {}, "guard_weights": None, "guard_sums": {}}
         vars(self).update(state)
 
     @property
@@ -113,9 +134,11 @@ class LearnerState:
         indices = [INTERCEPT, *self.free_weight_indices]
         for vocabulary in self.vocabularies:
             indices += [vocabulary.missing, vocabulary.other, *vocabulary.weight_indices.values()]
+            indices += vocabulary.seen_once.values()
         return (
             self.learner in LEARNERS
             and all(table.shape == shape for table in self.tables)
+            and (self.guard_weights is None or self.guard_weights.shape[1:] == shape[:1])
             and min(indices) >= 0
             and max(indices) < self.n_weight_indices <= len(self.last_seen)
         )
@@ -124,36 +147,51 @@ class LearnerState:
         """(..., n_margins): the rows of the tables that belong to these weight indices."""
         return self.n_leaf_values + weight_indices[..., None] * self.n_margins + np.arange(self.n_margins)
 
-    def assign_weight_indices(self, vocabulary: Vocabulary, column: FactorizedColumn) -> Ints:
-        """The weight index for each of the next rows. New categories get one in order of arrival, up to the limit."""
-        known = vocabulary.weight_indices
+    def mixed_weights(self, mixing_weights: Floats) -> Floats:
+        """(n_coordinates, 1): the candidates' average. BOPR has a second column, the change in each variance."""
+        means = mix(self.weights, mixing_weights)[:, None]
+        return np.column_stack([means, -mix(self.accumulators, mixing_weights)]) if self.learner == BOPR else means
+
+    def assign_weight_indices(
+        self, vocabulary: Vocabulary, column: FactorizedColumn, trained: Container[str | float]
+    ) -> Ints:
+        """The weight index for each of the next rows. New categories get one in order of arrival, up to the limit.
+
+        `trained` holds the categories that the base model names.
+        """
+        known, seen_once = vocabulary.weight_indices, vocabulary.seen_once
         index_of_code = np.array([*map(known.get, column.uniques, repeat(-1)), vocabulary.missing], np.int64)
+        counts = np.bincount(column.codes + 1)[1:]
         for code in np.flatnonzero(index_of_code < 0).tolist():
             category = column.uniques[code]
             if category == "":
                 index_of_code[code] = vocabulary.missing
-            elif len(known) >= self.max_categories or category in (np.inf, -np.inf):
+            elif (digest := category_digest(category)) in seen_once:
+                index_of_code[code] = known[category] = seen_once.pop(digest)
+            elif len(vocabulary) >= self.max_categories or category in (np.inf, -np.inf):
                 index_of_code[code] = vocabulary.other
-            else:
+            elif counts[code] > 1 or category in trained:
                 index_of_code[code] = known[category] = self._new_weight_index()
+            else:
+                index_of_code[code] = seen_once[digest] = self._new_weight_index()
         indices: Ints = index_of_code[column.codes]
-        np.maximum.at(self.last_seen, indices, np.arange(self.n_rows, self.n_rows + len(indices)))
         return indices
 
     def forget_stale_categories(self) -> None:
         """Make room in each full vocabulary, by forgetting the least recently seen quarter of its categories."""
         for vocabulary in self.vocabularies:
-            known = vocabulary.weight_indices
-            if len(known) < self.max_categories:
+            if len(vocabulary) < self.max_categories:
                 continue
-            categories = list(known)
-            indices = np.array(list(known.values()), np.int64)
+            known, seen_once = vocabulary.weight_indices, vocabulary.seen_once
+            indices = np.array([*known.values(), *seen_once.values()], np.int64)
             n_kept = self.max_categories - self.max_categories // 4
-            stale = np.argsort(self.last_seen[indices])[: len(indices) - n_kept]
-            for position in stale.tolist():
-                self.free_weight_indices.append(known.pop(categories[position]))
-            for table in self.tables:
-                table[self.coordinates(indices[stale])] = 0
+            stale = indices[np.argsort(self.last_seen[indices])[: len(indices) - n_kept]]
+            self.free_weight_indices += stale.tolist()
+            freed = set(stale.tolist())
+            vocabulary.weight_indices = {category: index for category, index in known.items() if index not in freed}
+            vocabulary.seen_once = {digest: index for digest, index in seen_once.items() if index not in freed}
+            for table in self.tables if self.guard_weights is None else (*self.tables, self.guard_weights.T):
+                table[self.coordinates(stale)] = 0
 
     def _new_weight_index(self) -> int:
         if self.free_weight_indices:
@@ -164,6 +202,8 @@ class LearnerState:
             self.weights, self.accumulators, self.checkpoint_weights = (
                 np.pad(table, ((0, n_added * self.n_margins), (0, 0))) for table in self.tables
             )
+            if self.guard_weights is not None:
+                self.guard_weights = np.pad(self.guard_weights, ((0, 0), (0, n_added * self.n_margins)))
         self.n_weight_indices += 1
         return self.n_weight_indices - 1
 

@@ -1,13 +1,12 @@
 """Update a saved model from a file of new rows, and write it back beside its refreshed, verified graph."""
 
 import copy
-import hashlib
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,26 +15,23 @@ from treelr_export._format import counted, listing, table, titled
 from treelr_export.data.atomic import replacing
 from treelr_export.data.column_names import listed, search
 from treelr_export.data.frames import to_frame
-from treelr_export.data.model_rows import stream_rows
-from treelr_export.data.tables import TableFile, open_table, reading
+from treelr_export.data.source import TableLike
+from treelr_export.data.tables import TableFile, open_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.export.pipeline import Export, GraphOptions, export_model
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.graph.outputs import EXTRA_OUTPUTS
-from treelr_export.model.arrays import Array, Dtype, Ints
+from treelr_export.model.arrays import Dtype
 from treelr_export.model.columns import Rows
 from treelr_export.model.scorer import Scorer
 from treelr_export.readers.options import ReadOptions, read_options
 from treelr_export.readers.read import load
-from treelr_export.training.online.base import check_scorable
-from treelr_export.training.online.guards import Tally, UpdateMetrics, UpdateRefused
+from treelr_export.training.online.guards import UpdateMetrics
 from treelr_export.training.online.head import OnlineHead
-from treelr_export.training.online.learners import BOPR
+from treelr_export.training.online.learners import AUTO, BOPR
+from treelr_export.training.online.lock import locked
+from treelr_export.training.online.table_learning import learn_table
 from treelr_export.training.online.updated import UpdatedModel
-from treelr_export.training.target import class_indices
-
-_PARITY_ROWS = 2000  # of the new rows, checked beside the generated ones
-_FILES_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +39,7 @@ class Update:
     """What `update` learned and wrote."""
 
     n_rows: int
+    n_skipped_rows: int  # that had been learned before
     n_rows_since_training: int
     old: UpdateMetrics
     new: UpdateMetrics  # of each row just before it was learned
@@ -57,6 +54,7 @@ class Update:
     def to_dict(self) -> dict[str, object]:
         return {
             "n_rows": self.n_rows,
+            "n_rows_skipped": self.n_skipped_rows,
             "n_rows_ever": self.n_rows_since_training,
             "old": self.old.to_dict(),
             "new": self.new.to_dict(),
@@ -77,7 +75,7 @@ class Update:
             line = f"{mixing_weight:4.0%} at {leaf_rate:.3g}"
             if self.n_categories and id_rate != leaf_rate:
                 return f"{line} for leaves and {id_rate:.3g} for IDs"
-            return line if leaf_rate else f"{line} (the model as trained)"
+            return line if leaf_rate else f"{line} (no learning)"
 
         largest_first = sorted(self.n_categories.items(), key=lambda item: item[1], reverse=True)
         vocabularies = [f"{count:,} in {name!r}" for name, count in largest_first]
@@ -86,6 +84,7 @@ class Update:
         learned = f"{counted(self.n_rows, 'row')}, {self.n_rows_since_training:,} since training, with {self.learner}"
         fields = [
             ("Learned", [learned]),
+            ("Skipped", [f"{counted(self.n_skipped_rows, 'row')} learned before"] if self.n_skipped_rows else []),
             ("Scored", [*scores, "each row was scored before it was learned"]),
             (
                 "Prior" if self.learner == BOPR else "Rate",
@@ -102,7 +101,7 @@ class Update:
 @names_arguments(max_labels="max_categories")
 def update(
     model: object,
-    rows: str | os.PathLike[str],
+    rows: TableLike,
     output: str | os.PathLike[str],
     onnx: str | os.PathLike[str],
     *,
@@ -110,7 +109,7 @@ def update(
     header: bool | None = None,
     target: str | None = None,
     learner: str | None = None,
-    rate: float | None = None,
+    rate: float | Literal["auto"] | None = None,
     max_categories: int | None = None,
     negative_rate: float = 1.0,
     dtype: Dtype | None = None,
@@ -121,70 +120,58 @@ def update(
 
     `negative_rate` is the fraction of negatives that down-sampling kept. Unless `force` is set, `UpdateRefused` is
     raised for rows that look broken or make the model worse. After any error, the files are as they were.
+    Rows that were learned before are skipped. An update of the same `output` that is under way is waited for.
     """
     if not 1e-6 <= negative_rate <= 1:
         raise TreeLRError(
             f"--negative-rate is {negative_rate}, but must be the fraction of negatives kept, such as 0.1."
         )
-    rows, output, onnx = Path(rows), Path(output), Path(onnx)
-    progress("Loading", None)
-    updated = _updatable(model, options or ReadOptions(), output)
-    head = OnlineHead(updated._base_source(), updated.online_)
-    old = head.scorer()
-    head = OnlineHead(
-        head.base, copy.deepcopy(updated.online_), learner=learner, rate=rate, max_categories=max_categories
-    )
-    state, classes = head.state, old.classes or ()
-    if negative_rate < 1 and len(classes) > 2:
-        raise TreeLRError(f"--negative-rate needs two classes, but the model has {len(classes)}. Leave it out.")
+    output, onnx = Path(output), Path(onnx)
+    with locked(output, on_wait=lambda: progress("Waiting for another update", None)):
+        progress("Loading", None)
+        updated = _updatable(model, options or ReadOptions(), output)
+        base, is_estimator = updated._base_source(), not isinstance(updated, UpdatedModel)
+        old = OnlineHead(base, updated.online_).scorer()
+        if negative_rate < 1 and (n_classes := len(old.classes or ())) > 2:
+            raise TreeLRError(f"--negative-rate needs two classes, but the model has {n_classes}. Leave it out.")
+        if is_estimator:
+            learner = learner or updated.learner
+            rate = next(value for value in (rate, updated.online_rate, AUTO) if value is not None)
 
-    target = target or updated.target_name_
-    names = [column.name for column in old.columns]
-    file = open_table(rows, header=header, hints=[*names, target] if target else names)
-    target = _target_column(file, old, target)
-    digest = _digest(rows)
-    is_repeat = digest in state.learned_files
-    if is_repeat and not force:
-        raise _refused(f"The model has already learned from {rows}, or from a file with the same contents.")
-    tally, last_rows = Tally(len(classes)), None
-    for block, y, done in _labelled_rows(file, head, target):
-        weights = np.where(y == 0, 1 / negative_rate, 1.0)
-        tally.add(y, weights, head.learn(block, y, weights, old=old))
-        last_rows = block[-_PARITY_ROWS:]
-        progress("Learning", done)
-    if last_rows is None:
-        raise TreeLRError(f"{rows} holds no rows, so there is nothing to learn. The model is as it was.")
-    refusal = tally.fault()
-    if refusal and not force:
-        raise _refused(refusal)
+        def start() -> OnlineHead:
+            state = copy.deepcopy(updated.online_)
+            return OnlineHead(base, state, learner=learner, rate=rate, max_categories=max_categories)
 
-    if not is_repeat:
-        state.learned_files = [*state.learned_files, digest][-_FILES_REMEMBERED:]
-    updated.online_, updated.target_name_ = state, target
-    if not isinstance(updated, UpdatedModel):  # so that `partial_fit` goes on as this update did
-        updated.learner, updated.online_rate = state.learner, state.rate
-    saved = _pickled(updated)
-    with np.errstate(over="ignore"):  # the parity check takes the numbers as the model reads them
-        rounded = last_rows.numbers.astype(old.dtype).astype(np.float64) + 0.0
-    frame = to_frame(old.columns, Rows(rounded, last_rows.text))
-    graph = _options_of(onnx, old)
-    graph = replace(graph, dtype=dtype or graph.dtype)
-    export = export_model(updated, read_options(frame), graph, lambda stage: progress(stage, None))
-    # Both are written out before either is renamed, and the graph goes first. A crash between the two leaves the
-    # old learner, so running the same update again writes the same pair.
-    with replacing(output) as pickle_draft:
-        pickle_draft.write_bytes(saved)
-        export = export.save(onnx)
-    old_metrics, new_metrics = tally.metrics()
+        target = target or updated.target_name_
+        names = [column.name for column in old.columns]
+        file = open_table(rows, header=header, hints=[*names, target] if target else names)
+        target = _target_column(file, old, target)
+        learned = learn_table(start, file, target, old, negative_rate=negative_rate, force=force, progress=progress)
+        head, state = learned.head, learned.head.state
+        updated.online_, updated.target_name_ = state, target
+        if is_estimator:  # so that `partial_fit` and the next update go on as this one did
+            updated.learner, updated.online_rate = state.learner, state.rate
+        saved = _pickled(updated)
+        graph = _options_of(onnx, old)
+        graph = replace(graph, dtype=dtype or graph.dtype)
+        sample = read_options(_parity_frame(learned.last_rows, old))
+        export = export_model(updated, sample, graph, lambda stage: progress(stage, None))
+        # Both are written out before either is renamed, and the graph goes first. A crash between the two leaves the
+        # old learner, so running the same update again writes the same pair.
+        with replacing(output) as pickle_draft:
+            pickle_draft.write_bytes(saved)
+            export = export.save(onnx)
+    old_metrics, new_metrics = learned.tally.metrics()
     return Update(
-        n_rows=tally.n_rows,
+        n_rows=learned.tally.n_rows,
+        n_skipped_rows=learned.n_skipped_rows,
         n_rows_since_training=state.n_rows,
         old=old_metrics,
         new=new_metrics,
         learner=state.learner,
         rates=_rates(head),
         n_categories={old.columns[ids.column].name: len(ids.weight_indices) for ids in state.vocabularies},
-        refusal=refusal,
+        refusal=learned.refusal,
         output=output,
         onnx=onnx,
         export=export,
@@ -219,30 +206,10 @@ def _target_column(file: TableFile, scorer: Scorer, target: str | None) -> str:
     return name
 
 
-def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[tuple[Rows, Ints, float]]:
-    """Blocks of rows, their class indices, and the fraction of the file that has been read."""
-    scorer = head.base.scorer
-    classes: Array = np.array(scorer.classes, object)
-    for rows, block in stream_rows(file, head.scorer().columns, named=head.base.named, beside=[(target, "text")]):
-        if not len(rows):
-            continue
-        with reading(file.path):
-            codes, labels = pd.factorize(block.columns[0].to_pandas())
-            if (codes < 0).any():
-                row = block.rows[codes.argmin()]
-                raise TreeLRError(f"Column {target!r} is empty in row {row}. Label the row, or remove it.")
-            check_scorable(scorer, rows, block.rows)
-            y = class_indices(np.asarray(labels, object), classes)[codes]
-        yield rows, y, block.done
-
-
-def _digest(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _refused(cause: str) -> UpdateRefused:
-    return UpdateRefused(f"The update was refused. {cause}\nNo file was changed. To update all the same, pass --force.")
+def _parity_frame(rows: Rows, scorer: Scorer) -> pd.DataFrame:
+    with np.errstate(over="ignore"):  # the parity check takes the numbers as the model reads them
+        rounded = rows.numbers.astype(scorer.dtype).astype(np.float64) + 0.0
+    return to_frame(scorer.columns, Rows(rounded, rows.text))
 
 
 def _pickled(model: object) -> bytes:

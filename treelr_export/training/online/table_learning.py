@@ -1,0 +1,115 @@
+"""Learn from the rows of a table, under the guards, and without those that were learned before."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from treelr_export.data.model_rows import stream_rows
+from treelr_export.data.tables import TableFile, reading
+from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array, Bools, Ints
+from treelr_export.model.columns import Rows
+from treelr_export.model.scorer import Scorer
+from treelr_export.training.online.base import check_scorable
+from treelr_export.training.online.guarded import GuardedUpdate
+from treelr_export.training.online.guards import Tally, UpdateRefused
+from treelr_export.training.online.head import OnlineHead, OnlineScores
+from treelr_export.training.online.row_history import RowHistory, row_hashes
+from treelr_export.training.target import class_indices
+
+_PARITY_ROWS = 2000  # of the new rows, checked beside the generated ones
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedTable:
+    head: OnlineHead
+    tally: Tally  # against the model from just before this update
+    refusal: str | None
+    last_rows: Rows
+    hashes: Array  # of every row of the table
+    n_skipped_rows: int
+
+
+def learn_table(
+    start: Callable[[], OnlineHead],
+    file: TableFile,
+    target: str,
+    old: Scorer,
+    *,
+    negative_rate: float,
+    force: bool,
+    progress: Callable[[str, float | None], None],
+) -> LearnedTable:
+    """`start` makes a head with its own copy of the state. With `force`, every row is learned and none is refused."""
+
+    def one_pass(head: OnlineHead, skipped: Bools | None) -> LearnedTable:
+        guarded = GuardedUpdate(head)
+        tally = Tally(len(old.classes or ()))
+        hashes, n_read, last_rows = [], 0, None
+        for rows, y, done in _labelled_rows(file, head, target):
+            hashes.append(row_hashes(rows, y))
+            n_read += len(y)
+            if skipped is not None and n_read <= len(skipped):
+                kept = ~skipped[n_read - len(y) : n_read]
+                rows, y = rows[kept], y[kept]
+            if len(y):
+                weights = np.where(y == 0, 1 / negative_rate, 1.0)
+                scores = guarded.learn(rows, y, weights, old)
+                tally.add(y, weights, OnlineScores(scores.new, scores.served, scores.served))
+                last_rows = rows[-_PARITY_ROWS:]
+            progress("Learning", done)
+        if last_rows is None:
+            raise TreeLRError(f"{file.source} holds no rows, so there is nothing to learn. The model is as it was.")
+        return LearnedTable(head, tally, guarded.finish(), last_rows, np.concatenate(hashes), n_read - tally.n_rows)
+
+    head = start()
+    if not force:
+        _refuse_learned_files(file, head.state.learned_files)
+    history = RowHistory(**head.state.learned_rows)
+    learned = one_pass(head, None)  # most tables hold only new rows, and are read once
+    hashes = learned.hashes
+    known = history.known(hashes)
+    if known.any() and not force:
+        if known.all():
+            raise _refused(f"The model has already learned from {file.source}, or from the same rows in another file.")
+        learned = one_pass(start(), known)
+        if not np.array_equal(learned.hashes, hashes):
+            raise TreeLRError(f"{file.source} changed while it was read. The model is as it was. Update again.")
+    if learned.refusal and not force:
+        skipped = f" Rows are counted without the {known.sum():,} that were learned before." if known.any() else ""
+        raise _refused(learned.refusal + skipped)
+    learned.head.state.learned_rows = dict(vars(history.extended(hashes, known)))
+    return learned
+
+
+def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[tuple[Rows, Ints, float]]:
+    """Blocks of rows, their class indices, and the fraction of the file that has been read."""
+    scorer = head.base.scorer
+    classes: Array = np.array(scorer.classes, object)
+    for rows, block in stream_rows(file, head.scorer().columns, named=head.base.named, beside=[(target, "text")]):
+        if not len(rows):
+            continue
+        with reading(file.path):
+            codes, labels = pd.factorize(block.columns[0].to_pandas())
+            if (codes < 0).any():
+                row = block.rows[codes.argmin()]
+                raise TreeLRError(f"Column {target!r} is empty in row {row}. Label the row, or remove it.")
+            check_scorable(scorer, rows, block.rows)
+            y = class_indices(np.asarray(labels, object), classes)[codes]
+        yield rows, y, block.done
+
+
+def _refuse_learned_files(file: TableFile, digests: list[str]) -> None:
+    """Of what a state learned in format version 1, only the files' digests are known."""
+    for part in file.source.files if digests else ():
+        with reading(part.title), part.path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        if digest in digests:
+            raise _refused(f"The model has already learned from {part.title}, or from a file with the same contents.")
+
+
+def _refused(cause: str) -> UpdateRefused:
+    return UpdateRefused(f"The update was refused. {cause}\nNo file was changed. To update all the same, pass --force.")
