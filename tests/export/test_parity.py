@@ -152,11 +152,11 @@ def test_a_steep_calibration_curve_exports():
     assert result.parity.worst_error < 1e-5
 
 
-def test_a_library_whose_rounding_exceeds_the_bound_fails_with_the_reason():
+def test_a_library_whose_rounding_exceeds_the_bound_fails():
     ramp = Interpolate((np.array([0.0, 1e-4]),), (np.array([0.2, 0.8]),))
     flat = SCORER.forest.with_values(SCORER.forest.values * 1e-5)
     reading = replace(SCORER, forest=flat, link=(ramp, "complement"), dtype="float32")
-    with pytest.raises(ParityError, match="steep step of an isotonic curve"):
+    with pytest.raises(ParityError, match="gives other scores"):
         to_onnx(Misread(replace(reading, bias=np.array([1e-7])), reading))
 
 

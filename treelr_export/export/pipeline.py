@@ -15,7 +15,7 @@ from treelr_export.data.atomic import write_bytes
 from treelr_export.errors import TreeLRError
 from treelr_export.export.golden import make_golden
 from treelr_export.export.parity.as_given import check_as_given
-from treelr_export.export.parity.bounds import ABSOLUTE
+from treelr_export.export.parity.bounds import ABSOLUTE, has_steep_curve
 from treelr_export.export.parity.checker import RoundingError, check_parity
 from treelr_export.export.parity.edge_rows import EdgeRows
 from treelr_export.export.parity.labels import LabelCheck
@@ -82,8 +82,10 @@ class Export:
         if self.n_nodes < n_trained:
             lines.append(f"pruned from {n_trained:,} to {self.n_nodes:,} nodes, which changes no score")
         if self.widened:
-            reason = "would break tied votes" if counts_votes(self.source.scorer) else "came too near the parity bound"
+            reason = "would break tied votes" if counts_votes(self.source.scorer) else "could miss the parity bound"
             lines.append(f"summed in higher precision, which is slower, because float32 {reason}")
+        if self.source.scorer.float32_sums:
+            lines.append("summed in XGBoost's order, which is slower, because the isotonic curve magnifies rounding")
         fields = [("Found", lines), *Signature.of(self.proto).fields(), ("Missing", [self.source.missing])]
         fields.append(("Settled", [str(fact) for fact in self.source.findings]))
         fields.append(("Not used", [listing(self.source.unused, 50)] if self.source.unused else []))
@@ -124,7 +126,7 @@ def export_model(
     rows = options.rows_for(source)
     source = options.with_sample_names(source)
     graph = replace(graph, dtype=_input_dtype(source.scorer, graph.dtype or options.dtype or source.input_dtype))
-    scorer = source.scorer if "leaves" in graph.outputs else prune(source.scorer)
+    scorer = source.scorer if "leaves" in graph.outputs or source.scorer.float32_sums else prune(source.scorer)
     export = _precise_enough(source, scorer, rows, graph, progress)
     return replace(export, notes=(*source.notes, *check_as_given(source, export.proto, options, rows)))
 
@@ -133,8 +135,10 @@ def _precise_enough(
     source: Source, scorer: Scorer, rows: Rows | None, graph: GraphOptions, progress: Callable[[str], None]
 ) -> Export:
     """The graph that sums in float32, unless the one that sums more precisely is needed."""
+    if scorer.float32_sums:
+        return _build_and_check(source, scorer, rows, graph, progress, wide=False)
     narrow = None
-    if not counts_votes(source.scorer):
+    if not counts_votes(source.scorer) and not has_steep_curve(scorer.link):
         with suppress(RoundingError):
             narrow = _build_and_check(source, scorer, rows, graph, progress, wide=False)
     # Past half the bound on the rows that were tried, other rows might pass it. Unless the error is the library's.

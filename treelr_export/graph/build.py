@@ -10,6 +10,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.body import Core, standard_scores
+from treelr_export.graph.float32_sums import ordered_margins, with_output_per_tree
 from treelr_export.graph.front import Front
 from treelr_export.graph.links import KERNEL_LINKS, any_link, n_outputs_of
 from treelr_export.graph.metadata import Signature
@@ -84,6 +85,8 @@ class ScoringGraph:
         n_sums = scorer.n_margins
         if wide:
             forest, n_sums = split_values(forest), 2 * n_sums
+        elif scorer.float32_sums:
+            forest, n_sums = with_output_per_tree(forest)
         self.core = Core(forest, np.zeros(n_sums), IDENTITY, n_columns, offsets=False, dtype=dtype)
         plan = None if plain else plan_tensor_form(forest, n_columns, n_sums, dtype)
         self._operator = _Operator(self.g, plan, plain)
@@ -123,10 +126,14 @@ class ScoringGraph:
     def _link_after_operator(self, wide: bool) -> str:
         """The operator gives the trees' sums, and the rest follows in float64. Returns the float64 margins."""
         g, scorer = self.g, self.scorer
-        sums = g.cast(self._operator(self.tree_input, self.core, labels=False)[0], np.float64)
-        if wide:
-            sums = g.MatMul(sums, np.repeat(np.eye(scorer.n_margins), 2, axis=0))
-        margins = g.Add(sums, self._front.term_sum() if scorer.terms else scorer.bias.astype(np.float64))
+        sums = self._operator(self.tree_input, self.core, labels=False)[0]
+        if scorer.float32_sums:
+            margins = ordered_margins(g, sums, scorer)
+        else:
+            sums = g.cast(sums, np.float64)
+            if wide:
+                sums = g.MatMul(sums, np.repeat(np.eye(scorer.n_margins), 2, axis=0))
+            margins = g.Add(sums, self._front.term_sum() if scorer.terms else scorer.bias.astype(np.float64))
         self.scores = g.cast(any_link(g, margins, scorer.n_margins, scorer.link), np.float32)
         if scorer.classes is not None:
             self.best_class = self._class_from_scores()

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from treelr_export.graph.float32_sums import float32_link
 from treelr_export.graph.nodes import Graph, ints
 from treelr_export.graph.tree_operator import search
 from treelr_export.kernel import format as fmt
@@ -47,6 +48,8 @@ def _step(g: Graph, x: str, width: int, step: Step) -> str:
             return g.Mul(x, g.Abs(x))
         case "softmax":
             return g.Softmax(x, axis=1)
+        case "float32_sigmoid" | "float32_softmax":
+            return float32_link(g, x, step)
         case "normalize":
             weights = g.Add(x, g.cast(g.Equal(g.ReduceSum(x, ints(1)), _ZERO), np.float64))
             return g.Div(weights, g.ReduceSum(weights, ints(1)))

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets
+from treelr_export.model.float32_links import float32_sigmoid, float32_softmax
 from treelr_export.model.forest import Forest
 from treelr_export.model.link import Affine, Branches, Interpolate, Link, Log, Step
 from treelr_export.model.scorer import Decision, NumberTerm, Scorer, Term
@@ -58,12 +59,12 @@ def margins(scorer: Scorer, matrix: Floats, reached: Ints | None = None) -> Floa
     """(n_rows, n_margins). Pass `reached` where the rows' `leaves` are already known."""
     forest = scorer.forest
     reached = leaves(forest, matrix) if reached is None else reached
-    total = np.tile(scorer.bias, (len(matrix), 1))
+    total = np.tile(scorer.bias.astype(np.float32 if scorer.float32_sums else np.float64), (len(matrix), 1))
     for leaf, first in zip(reached.T, forest.first_output, strict=True):
         total[:, first : first + forest.width] += forest.values[leaf]
     for term in scorer.terms:
         total += term_margins(term, matrix[:, term.column])
-    return total
+    return total.astype(np.float64, copy=False)
 
 
 def scores(scorer: Scorer, matrix: Floats, reached: Ints | None = None) -> Floats:
@@ -100,6 +101,10 @@ def _apply_step(step: Step, x: Floats) -> Floats:
             x = x * np.abs(x)
         case "softmax":
             x = apply_link(("exp", "normalize"), x - x.max(axis=1, keepdims=True))
+        case "float32_sigmoid":
+            x = float32_sigmoid(x)
+        case "float32_softmax":
+            x = float32_softmax(x)
         case "normalize":
             total = x.sum(axis=1, keepdims=True)
             x = np.where(total == 0, 1 / x.shape[1], x / total)

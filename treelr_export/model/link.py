@@ -12,6 +12,8 @@ Function: TypeAlias = Literal[
     "softplus",  # log(1 + exp(x))
     "signed_square",  # x * abs(x)
     "softmax",  # of each row
+    "float32_sigmoid",  # these two are rounded as XGBoost rounds them
+    "float32_softmax",
     "normalize",  # each row divided by its sum; uniform where the sum is 0
     "standardize",  # two columns, a mean and a variance, become the one column mean / sqrt(variance)
     "complement",  # one column p becomes 1 - p and p

@@ -80,6 +80,7 @@ class Scorer:
     dtype: Dtype  # the input type that the source model compares in
     terms: tuple[Term, ...] = ()
     decision: Decision | None = None  # None where the label is the most probable class
+    float32_sums: bool = False  # each margin is rounded to float32 after each tree, as in XGBoost; there are no terms
 
     def __post_init__(self) -> None:
         assert self.forest.first_output.max() + self.forest.width <= self.n_margins

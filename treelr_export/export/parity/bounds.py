@@ -56,6 +56,14 @@ class Bounds:
         return noise
 
 
+def has_steep_curve(link: Link) -> bool:
+    """Whether a calibration curve magnifies rounding, which it does on too few rows for a sample to show it."""
+    curves = (
+        curve for step in _steps(link) if isinstance(step, Interpolate) for curve in zip(step.xs, step.ys, strict=True)
+    )
+    return any((np.abs(np.diff(ys)) > np.diff(xs)).any() for xs, ys in curves)
+
+
 def _steps(link: Link) -> list[Step]:
     """The link's steps, including those nested in branches."""
     inner = [step for outer in link if isinstance(outer, Branches) for part in outer.links for step in _steps(part)]

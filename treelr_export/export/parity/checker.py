@@ -221,10 +221,10 @@ class _Checker:
         message = self._failure(block, f"{engine} gives other scores", excess.max(axis=1) > 1, row, detail)
         if (distance(exact, expected) <= bound).all():
             raise RoundingError(message)
-        if self.bounds.interpolates and self.scorer.dtype == "float32":
+        if self.scorer.float32_sums:
             message += (
-                "\nFloat64 arithmetic misses Python's score too. A steep step of an isotonic curve magnifies XGBoost's "
-                "float32 rounding, which no graph can reproduce. For such a model, calibrate with method='sigmoid'."
+                "\nThis build of XGBoost rounds otherwise than the graph, and a steep step of the isotonic curve "
+                "magnifies that. Calibrate with method='sigmoid'."
             )
         raise ParityError(message)
 

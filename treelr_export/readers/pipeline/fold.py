@@ -48,6 +48,7 @@ class UnfoldedModel:
     classes: tuple[ClassLabel, ...] | None
     guards: tuple[Guard, ...]
     label_rule: Decision | None = None
+    float32_sums: bool = False
 
 
 def probabilities_of(unfolded: UnfoldedModel, model: object) -> Link:
@@ -102,6 +103,7 @@ def fold(unfolded: UnfoldedModel, link: Link, trace: Trace) -> tuple[Scorer, lis
         dtype="float32" if trace.options.float32 else _dtype(trace, terms),
         terms=tuple(terms),
         decision=unfolded.label_rule,
+        float32_sums=unfolded.float32_sums,
     )
     return _without_dropped_columns(scorer, inputs)
 

@@ -31,6 +31,7 @@ from treelr_export.readers.pipeline.introspect import (
     unsupported_estimator,
     unwrap,
 )
+from treelr_export.readers.pipeline.isotonic import with_exact_rounding
 from treelr_export.readers.pipeline.steps.transform import transform_all
 from treelr_export.readers.pipeline.symbolic import SymbolicTable
 from treelr_export.readers.pipeline.trace import Trace, require_fitted
@@ -142,7 +143,7 @@ def _one_vs_rest(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedMode
 def _calibrated(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedModel:
     require_fitted(model)
     classes, folds = class_labels(model.classes_), model.calibrated_classifiers_
-    members = [read_predictor(fold.estimator, table, trace) for fold in folds]
+    members = [with_exact_rounding(fold, read_predictor(fold.estimator, table, trace)) for fold in folds]
     trace.note(model, f"{model.method}, {counted(len(folds), 'fold')}")
     link = _branches(
         members, [calibration_link(fold, member, classes) for fold, member in zip(folds, members, strict=True)]
@@ -176,4 +177,5 @@ def _join(members: Sequence[UnfoldedModel], classes: tuple[ClassLabel, ...]) -> 
         decision=None,
         classes=classes,
         guards=tuple(dict.fromkeys(guard for member in members for guard in member.guards)),
+        float32_sums=any(member.float32_sums for member in members),
     )
