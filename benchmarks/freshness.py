@@ -16,7 +16,7 @@ from benchmarks.datasets import flights_table
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.training.estimators import TreeLRClassifier
 from treelr_export.training.metrics import calibration, normalized_entropy
-from treelr_export.training.online.guarded import GuardedUpdate
+from treelr_export.training.online.guards import GuardedUpdate
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import DEFAULT_LEARNER, LEARNERS
 

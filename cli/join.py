@@ -5,16 +5,20 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from treelr_export.data.source import STANDARD_INPUT, TableSource
+from treelr_export.errors import TreeLRError
+
 from .render import Json, progress, show
+from .table_options import Encoding
 
 
 def join(
-    impressions: Path,
-    clicks: Path,
+    tables: Annotated[list[str], Parameter(name="IMPRESSIONS CLICKS")],
     /,
     *,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     window: str,
+    clicks: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     id: tuple[str, ...] = ("request_id",),
     time: str = "time",
     click_id: tuple[str, ...] | None = None,
@@ -23,22 +27,24 @@ def join(
     now: str | None = None,
     held: Path | None = None,
     resume: Path | None = None,
+    encoding: Encoding = None,
     json: Json = False,
 ) -> None:
     """Label impressions from a log of clicks, ready for `update`.
 
     Parameters
     ----------
-    impressions
-        A table with a request ID, a time and the model's columns.
-    clicks
-        A table with a request ID and a time.
+    tables
+        The impressions, with a request ID, a time and the model's columns; then the clicks, with a request ID and a
+        time. Each is CSV, Parquet or JSON Lines: a file, a quoted glob or a folder, or - for standard input.
     output
         The labelled impressions, in time order: .csv, .tsv or .parquet.
     window
         How long after an impression a click counts, such as 90s, 10m, 2h or 1d.
+    clicks
+        The clicks, where either log is several files. Every other table then holds impressions.
     id
-        The column of request IDs. Repeat it if several columns make up the ID.
+        The column of request IDs, or several that make up the ID, as in `a,b`.
     time
         The column of times: dates, or seconds, milli-, micro- or nanoseconds since 1970.
     click_id
@@ -54,12 +60,21 @@ def join(
     resume
         Also label the impressions in this file, which an earlier join wrote with --held.
     """
+    if not clicks:
+        if len(tables) != 2:
+            raise TreeLRError(
+                "Give the impressions and then the clicks. Where either is several files, put --clicks between them: "
+                "treelr-export join shown-1.csv shown-2.csv --clicks clicks-1.csv clicks-2.csv ..."
+            )
+        tables, clicks = tables[:1], tables[1:]
+    if STANDARD_INPUT in tables and STANDARD_INPUT in clicks:
+        raise TreeLRError("Standard input can be read only once. Name a file for the impressions or for the clicks.")
     from treelr_export.training.online import join as joining
 
     with progress("Reading") as report:
         result = joining.join(
-            impressions,
-            clicks,
+            TableSource.of(tables, encoding),
+            TableSource.of(clicks, encoding),
             output,
             window=window,
             id_columns=id,
@@ -69,7 +84,7 @@ def join(
             label=label,
             now=now,
             held=held,
-            resume=resume,
+            resume=resume,  # always UTF-8, as `join` wrote it
             progress=report,
         )
     show(result, json)

@@ -6,24 +6,26 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from treelr_export.data.source import TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
 from .export import check_output, default_output
-from .options import Data, Expect, Header, Layout, Missing, Trust
+from .options import Data, Expect, Header, Ignore, Layout, Missing, Rounds, Threshold, Trust
 from .render import Flag, Json, progress, show
+from .table_options import Encoding, FirstIndex
 
 Learner = Literal["per-coordinate", "per-weight-sqrt", "per-weight", "global", "constant", "bopr"]
 
 
 def update(
-    files: Annotated[list[Path], Parameter(name="MODEL... ROWS")],
+    files: Annotated[list[str], Parameter(name="MODEL... ROWS...")],
     /,
     *,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     onnx: Path | None = None,
     target: str | None = None,
     learner: Learner | None = None,
-    rate: float | None = None,
+    rate: float | Literal["auto"] | None = None,
     max_labels: int | None = None,
     negative_rate: float = 1.0,
     force: Flag = False,
@@ -32,8 +34,13 @@ def update(
     expect: Expect = None,
     layout: Layout = None,
     missing: Missing = None,
+    rounds: Rounds = None,
+    threshold: Threshold = None,
+    ignore: Ignore = (),
     trust: Trust = False,
     header: Header = None,
+    encoding: Encoding = None,
+    first_index: FirstIndex = None,
     json: Json = False,
 ) -> None:
     """Update a model's head from new labelled rows, and write it with its refreshed, verified ONNX file.
@@ -41,7 +48,8 @@ def update(
     Parameters
     ----------
     files
-        The saved model (one file, or one for each of its parts), then a table of new rows in time order.
+        The saved model (one file, or one for each of its parts), then the new rows in time order: CSV, Parquet, JSON
+        Lines or LibSVM, as files, globs or folders, or - for standard input.
     output
         The updated model, with the learner's state. It may be the model that `train` or `update` wrote.
     onnx
@@ -49,10 +57,11 @@ def update(
     target
         The column of labels. The default is the one that the model last learned from, or else `click`.
     learner
-        A learning-rate schedule for SGD, or Bayesian online probit regression. The default is the last update's, or
+        A learning-rate schedule for SGD, or Bayesian online probit regression. The default is the model's, or
         per-coordinate.
     rate
-        A fixed learning rate, or for bopr the prior variance. By default it is chosen from the data.
+        A fixed learning rate (for bopr the prior variance), or auto to choose it from the data. The default is the
+        model's, or auto.
     max_labels
         The maximum number of categories to learn for each ID column. The default is the last update's, or 100,000.
     negative_rate
@@ -60,35 +69,50 @@ def update(
     force
         Update even if the rows look broken, were learned before, or make the model worse.
     dtype
-        The type of the input X. The default is that of the graph being replaced, or else the model's own.
+        The type that your code gives the model, and so that of the input X. The default is that of the graph being
+        replaced, or else the model's own.
     """
-    *models, rows = files
-    if not models:
+    from treelr_export.data.model_files import holds_model
+
+    if len(files) < 2:
         raise TreeLRError("Give the model and then the new rows: treelr-export update model.pkl rows.csv -o new.pkl")
+    n_models = 1 + max(index for index, name in enumerate(files[:-1]) if index == 0 or holds_model(Path(name)))
+    models, rows = list(map(Path, files[:n_models])), TableSource.of(files[n_models:], encoding, first_index)
     onnx = onnx or default_output(output)
     if output.suffix.lower() == ".onnx" or os.path.realpath(output) == os.path.realpath(onnx):
         raise TreeLRError(f"-o names the updated pickle, so {output} will not do. Name the graph with --onnx.")
-    check_output(output, [rows, data, expect])
-    check_output(onnx, [*files, data, expect])
+    check_output(output, [*rows.inputs, data, expect])
+    check_output(onnx, [*models, *rows.inputs, data, expect])
 
     with progress("Loading", total=1) as report:
         from treelr_export.readers.options import read_options
         from treelr_export.training.online import update as updating
 
+        options = read_options(
+            data,
+            expect=expect,
+            layout=layout,
+            missing=missing,
+            trust=trust,
+            header=header,
+            dtype=dtype,
+            rounds=rounds,
+            threshold=threshold,
+            ignore=ignore,
+        )
         try:
             result = updating.update(
                 models,
                 rows,
                 output,
                 onnx,
-                options=read_options(data, expect=expect, layout=layout, missing=missing, trust=trust, header=header),
+                options=options,
                 header=header,
                 target=target,
                 learner=learner,
                 rate=rate,
                 max_categories=max_labels,
                 negative_rate=negative_rate,
-                dtype=dtype,
                 force=force,
                 progress=lambda stage, done: report(stage, completed=done),
             )

@@ -21,7 +21,7 @@ from treelr_export.model.hash import model_hash
 from treelr_export.predictor import Predictor
 from treelr_export.readers.read import read_model
 from treelr_export.training.metrics import calibration, normalized_entropy
-from treelr_export.training.online.guarded import GuardedUpdate
+from treelr_export.training.online.guards import GuardedUpdate
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import LEARNERS
 

@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 from datetime import timedelta
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from treelr_export.cli.main import run
 
 from treelr_export.errors import TreeLRError
-from treelr_export.training.online import reorder
+from treelr_export.training.online import carried
 from treelr_export.training.online.event_logs import window_microseconds
 from treelr_export.training.online.join import join
 
@@ -143,7 +145,7 @@ def test_each_spelling_of_a_window():
 
 
 def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatch):
-    monkeypatch.setattr(reorder, "_BUCKET_ROWS", 2)
+    monkeypatch.setattr(carried, "_BUCKET_ROWS", 2)
     numbers, words = [1, None, 3, 4, 5], ["b", None, "", "a", "NA"]
     columns = [
         *(pa.array(numbers, dtype) for dtype in (pa.timestamp("ns", "Asia/Tokyo"), pa.duration("s"), pa.uint64())),
@@ -166,7 +168,9 @@ def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatc
     before = pq.read_table("shown.parquet")
     for name, order in (("a", [1, 4, 3, 0]), ("b", [2])):
         after = pq.read_table(f"{name}.parquet").drop_columns("click")
-        assert after.equals(pa.concat_tables(before.slice(row, 1) for row in order))
+        expected = pa.concat_tables(before.slice(row, 1) for row in order)
+        assert after.schema == before.schema
+        assert [name for name in before.column_names if after[name] != expected[name]] == []
 
 
 def test_every_csv_cell_comes_out_as_it_went_in_through_a_held_file(tmp_path):
@@ -185,3 +189,23 @@ def test_every_csv_cell_comes_out_as_it_went_in_through_a_held_file(tmp_path):
     typed = pd.read_parquet("b.parquet")
     assert typed["price"].tolist() == [1000, 2] and typed["note"].tolist() == ["NA", "5%"]
     assert typed["time"].dt.day.tolist() == [1, 13]
+
+
+def test_logs_in_several_files_and_another_encoding_with_a_list_of_ids(tmp_path, monkeypatch, capsys):
+    shown = pd.DataFrame({"request": [1, 1, 2], "ad": ["甲", "乙", "甲"], "time": [10, 10, 500]})
+    shown[:1].to_csv("shown-1.csv", index=False, encoding="utf-16")
+    shown[1:].to_csv("shown-2.csv", index=False, encoding="utf-16")
+    clicks = shown[1:].assign(time=[20, 510], hour=[0, 1])
+    clicks.to_parquet("hours", partition_cols=["hour"])
+    lines = clicks.to_json(orient="records", lines=True)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode("utf-16"))))
+    options = ["--id", "request,ad", "--window", "1m", "--encoding", "utf-16", "-o", "out.csv"]
+
+    assert run(["join", "shown-1.csv", "shown-2.csv", "hours", *options]) == 2
+    assert "put --clicks between them" in capsys.readouterr().err
+    for tables in ("shown-1.csv shown-2.csv --clicks hours", "shown-?.csv -"):
+        assert run(["join", *tables.split(), *options, "--held", "held.csv"]) == 0
+        assert read_text("out.csv")[["ad", "click"]].values.tolist() == [["甲", "0"], ["乙", "1"]]
+    shown[:0].to_csv("none.csv", index=False, encoding="utf-16")
+    assert run(["join", "none.csv", "hours", *options, "--resume", "held.csv", "--now", "999"]) == 0
+    assert read_text("out.csv")[["ad", "click"]].values.tolist() == [["甲", "1"]]

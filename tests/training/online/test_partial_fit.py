@@ -68,13 +68,11 @@ def test_a_feed_of_one_class_in_three_is_refused():
         copy.deepcopy(trained(three_classes)).partial_fit(three_classes(1, 200)[0], [0] * 200)
 
 
-def test_ordinary_rows_one_at_a_time_equal_one_call_and_copy_no_state():
+def test_ordinary_rows_one_at_a_time_equal_one_call():
     X, y = clicks(2, 300, drift=1)
     model = updated()
-    state = model.online_
     for row in range(300):
         model.partial_fit(X[row : row + 1], y[row : row + 1])
-    assert model.online_ is state
     assert np.array_equal(model.predict_proba(X), updated().partial_fit(X, y).predict_proba(X))
 
 
@@ -91,3 +89,12 @@ def test_a_category_is_stored_and_scored_only_once_it_is_seen_again():
         assert b"user0@" in saved and b"user1@" not in saved
     again, once, never = Predictor(graph).predict_proba(X.loc[[0, 0, 0]].assign(ad=[*X["ad"][:2], "other"]))[:, 1]
     assert again != once == never
+
+
+def test_a_feed_that_has_recovered_is_accepted_again():
+    model, (X, y) = updated(), clicks(2, 1200)
+    with pytest.raises(UpdateRefused):
+        for start in range(0, 1000, 10):
+            model.partial_fit(X[start : start + 10], [0] * 10)
+    for start in range(1000, 1200, 20):
+        model.partial_fit(X[start : start + 20], y[start : start + 20])

@@ -32,10 +32,7 @@ def test_learned_rows_are_found_however_the_tables_are_cut(n_values):
         [a[:700]],
         [a[900:1700]],
         [b[2000:], new],
-        [
-            a[2500:],
-            b[:500],
-        ],
+        [a[2500:], b[:500]],
     ):
         expected = np.concatenate([np.full(len(part), part is not new) for part in parts])
         assert np.array_equal(history.known(np.concatenate(parts)), expected)

@@ -1,26 +1,36 @@
 import copy
 import hashlib
+import io
 import json
 import pickle
+import shlex
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import clone
+from sklearn.datasets import dump_svmlight_file
 from treelr_export.cli.main import run
+from xgboost import XGBClassifier
 
 from tests.training.online.killed_updates import COMMAND
 from tests.training.online.plain_learner import PlainLearner, examples, link
 from tests.training.online.streams import clicks, three_classes, trained, users_parts
+from treelr_export import to_onnx
 from treelr_export.export.pipeline import GraphOptions, export_model
 from treelr_export.predictor import Predictor
+from treelr_export.readers.facts import Question
+from treelr_export.readers.options import read_options
 from treelr_export.training.metrics import measure
+from treelr_export.training.online import update as updating
 from treelr_export.training.online.update import update
 
 ROOT = Path(__file__).parents[3]
@@ -244,3 +254,116 @@ def test_a_second_update_waits_and_learns_on_top_of_the_first():
 
     assert second[0].result().n_rows_since_training == load("model.pkl").online_.n_rows == 500
     assert set(files()) == {"a.csv", "b.csv", "model.pkl", "m.onnx"}
+
+
+def test_tables_as_click_logs_come_teach_the_same(monkeypatch):
+    X, y = clicks(1, 600, drift=1)
+    table = X.assign(ad=X["ad"].str.replace("ad3", "广告"), click=y)
+    expected = copy.deepcopy(trained()).set_params(online_rate=0.02).partial_fit(table, y).predict_proba(table)
+    table[:200].to_csv("part-2.csv", index=False, encoding="gb18030")
+    table[200:].to_csv("part-10.csv", index=False, encoding="gb18030")
+    table.assign(day=table.index // 200).to_parquet("days", partition_cols=["day"])
+    table.to_json("rows.jsonl", orient="records", lines=True)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(table.to_csv(index=False).encode())))
+
+    for rows in ("part-2.csv part-10.csv --encoding gb18030", "part-* --encoding gb18030", "days", "rows.jsonl", "-"):
+        assert run(["update", "model.pkl", *rows.split(), "-o", "new.pkl", "--rate", "0.02"]) == 0
+        assert np.array_equal(load("new.pkl").predict_proba(table), expected)
+
+
+def test_entries_that_libsvm_leaves_out_are_missing_for_trees_fitted_on_sparse_rows():
+    X, y = clicks(1, 1000)
+    X = sparse.csr_matrix(np.maximum(X[["price", "hour"]].to_numpy(), 0))
+    Path("trees.pkl").write_bytes(pickle.dumps(trees := XGBClassifier(n_estimators=5, n_jobs=1).fit(X, y)))
+    dump_svmlight_file(X, y, "rows.svm")
+    options = read_options(missing=0)
+    result = update("trees.pkl", "rows.svm", "new.pkl", "new.onnx", options=options, rate=0.02)
+    assert result.old.ne == pytest.approx(measure(y, trees.predict_proba(X)).ne, rel=1e-5)
+    np.testing.assert_allclose(Predictor("new.onnx").predict_proba(X), load("new.pkl").predict_proba(X), atol=1e-5)
+
+
+def test_a_learned_category_matches_however_pandas_reads_it():
+    X, y = clicks(1, 600)
+    X["ad"] = np.where(y, "007", " 08")
+    save("new.csv", X, y)
+    assert run([*COMMAND, "--rate", "0.05"]) == 0
+    rows, served = pd.read_csv("new.csv"), Predictor("model.onnx")
+    assert rows["ad"].dtype == np.int64
+    assert np.array_equal(served.predict_proba(rows), served.predict_proba(X))
+    np.testing.assert_allclose(load("model.pkl").predict_proba(rows), served.predict_proba(X), atol=1e-5)
+    assert (served.predict_proba(rows) > served.predict_proba(X.assign(ad="9")))[y == 1, 1].all()
+
+
+def test_learned_rows_are_known_once_pandas_has_sorted_them_and_respelled_their_ids(capsys):
+    X, y = clicks(1, 400)
+    save("new.csv", X.assign(ad=[f"{k:05}" for k in range(400)]), y)
+    pd.read_csv("new.csv").sort_values("hour").to_parquet("sorted.parquet")
+    assert run(COMMAND) == 0
+    assert run(["update", "model.pkl", "sorted.parquet", "-o", "model.pkl"]) == 2
+    assert "already learned" in capsys.readouterr().err
+
+
+def test_questions_come_with_a_command_to_copy_and_are_asked_once(capsys):
+    trees, encoder, head = users_parts()
+    Path("parts.pkl").write_bytes(pickle.dumps({"trees": trees, "encoder": encoder, "lr": head, "fill": np.ones(2)}))
+    for seed in (1, 2, 3):
+        save(f"{seed}.csv", *clicks(seed, 300))
+
+    assert run(["update", "parts.pkl", "1.csv", "-o", "new.pkl", "--threshold", "0.2"]) == 2
+    assert run(shlex.split(capsys.readouterr().err.splitlines()[-1])[1:]) == 0
+    assert run(["update", "new.pkl", "2.csv", "-o", "new.pkl", "--ignore", "fill"]) == 0
+    assert run(["update", "new.pkl", "3.csv", "-o", "new.pkl", "--rounds", "2"]) == 2
+    assert "first updated without that --rounds" in capsys.readouterr().err
+    assert run(["update", "new.pkl", "3.csv", "-o", "new.pkl"]) == 0
+
+    X = clicks(4, 300)[0]
+    for served in (Predictor("new.onnx"), Predictor(to_onnx("new.pkl"))):
+        assert np.array_equal(served.predict(X), served.predict_proba(X)[:, 1] >= 0.2)
+
+
+class OwnModel:
+    """Its head reads the leaves in a layout, and it decides at a threshold, that only its code shows."""
+
+    def __init__(self, X, y):
+        self.trees, _, head = users_parts()
+        self.head = clone(head).fit(self.features(X), y)
+
+    def features(self, X):
+        return np.eye(15)[self.trees.apply(X)[:, :, 0].astype(int) - 1].reshape(len(X), -1)
+
+    def predict_proba(self, X):
+        return self.head.predict_proba(self.features(X))
+
+    def predict(self, X):
+        return (self.predict_proba(X)[:, 1] >= 0.25).astype(int)
+
+
+def test_what_a_users_code_showed_is_kept_where_that_code_is_not_run():
+    X, y = clicks(0, 1000)
+    X = X[["price", "hour"]]
+    save("new.csv", *clicks(1, 300))
+    update(OwnModel(X, y), "new.csv", "new.pkl", "new.onnx", options=read_options(X), rate=0.02)
+    first, later = Predictor("new.onnx"), Predictor(to_onnx("new.pkl"))
+    assert np.array_equal(later.predict_proba(X), first.predict_proba(X))
+    assert np.array_equal(later.predict(X), later.predict_proba(X)[:, 1] >= 0.25)
+
+
+def test_a_threshold_that_was_stated_for_the_replaced_graph_is_kept():
+    Path("model.onnx").write_bytes(to_onnx(trained(), threshold=0.2).SerializeToString())
+    for seed in (1, 2):
+        save("new.csv", *clicks(seed, 200))
+        assert run(COMMAND) == 0
+        assert Predictor("model.onnx").signature.decision.threshold == 0.2
+
+
+@pytest.mark.parametrize("model", [trained, users_parts])
+def test_a_question_from_loading_is_asked(model, monkeypatch, capsys):
+    findings = (Question("version", "Another release saved it."),)
+    monkeypatch.setattr(updating, "load", lambda _, options: (model(), replace(options, findings=findings)))
+    X, y = clicks(1, 200)
+    save("new.csv", X, y)
+    command = ["update", "model.pkl", "new.csv", "-o", "new.pkl"]
+    assert run(command) == 2
+    assert "Another release saved it" in capsys.readouterr().err
+    pd.DataFrame({"p": Predictor(to_onnx(model())).predict_proba(X)[:, 1]}).to_csv("scores.csv", index=False)
+    assert run([*command, "--data", "new.csv", "--expect", "scores.csv"]) == 0

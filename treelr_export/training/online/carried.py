@@ -1,9 +1,12 @@
 """The impressions' columns on their way through a join. DuckDB never sees them, so they come out as they went in."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
+from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -12,7 +15,12 @@ from treelr_export.data.cells import CellLocation, TypeInference, any_true, matc
 from treelr_export.data.parquet import ParquetFile
 from treelr_export.data.tables import ReadAs, TableFile
 from treelr_export.errors import TreeLRError
+from treelr_export.model.arrays import Array, Ints
 from treelr_export.training.online.event_logs import EventLog
+
+_BUCKET_BYTES = 32 << 20
+_BUCKET_ROWS = 1 << 18
+_CHANGED = "A table changed while it was read. Run the command again once its files are complete."
 
 
 class CarriedColumns:
@@ -46,11 +54,16 @@ class CarriedColumns:
             if name in self._categories:
                 with _naming(name):
                     column = _encoded(column.combine_chunks(), self._categories[name], field.type)
+            elif field.type == pa.null():
+                column = pa.nulls(len(column)) if self._is_always_null(name) else column
             elif column.type == pa.string():
                 column = _cast(column, field.type, name)
             field = field.with_type(column.type).with_nullable(field.nullable or len(self._logs) > 1)
             table = table.set_column(index, field, column)
         return table
+
+    def _is_always_null(self, name: str) -> bool:
+        return all(part.stored.types.get(name) == pa.null() for log in self._logs for part in log.table.parts)
 
     def _read(self, log: EventLog) -> Iterator[list[pa.Array]]:
         wanted: list[tuple[str, ReadAs]] = []
@@ -92,6 +105,56 @@ class CarriedColumns:
             schemas = [pa.schema({"column": dtype}) for dtype in types]
             return pa.unify_schemas(schemas, promote_options="permissive").types[0]
         return types[0]
+
+
+def reordered(tables: Iterable[pa.Table], ranks: Array, spool: IO[bytes]) -> Iterator[pa.Table]:
+    """Sort rows in bounded memory, into at least one table. `ranks` has each row's new position, or -1 to drop it.
+
+    Rows go to `spool` in buckets of consecutive ranks, and each bucket is then sorted in memory.
+    """
+    pieces: dict[int, list[tuple[int, int, int]]] = defaultdict(list)  # offset, bytes of ranks, bytes of rows
+    n_read = bucket_rows = 0
+    for table in tables:
+        table_ranks = np.asarray(ranks[n_read : n_read + len(table)])
+        if len(table_ranks) < len(table):
+            raise TreeLRError(_CHANGED)
+        if not n_read:
+            yield table.slice(0, 0)
+            bucket_rows = min(max(_BUCKET_BYTES * len(table) // max(table.nbytes, 1), 1), _BUCKET_ROWS)
+        n_read += len(table)
+        order = np.argsort(table_ranks)[np.count_nonzero(table_ranks < 0) :]
+        buckets, starts = np.unique(table_ranks[order] // bucket_rows, return_index=True)
+        for bucket, (start, stop) in zip(buckets.tolist(), pairwise([*starts, len(order)]), strict=True):
+            rows, offset = order[start:stop], spool.tell()
+            sizes = spool.write(table_ranks[rows].tobytes()), spool.write(_serialized(_take(table, rows)))
+            pieces[bucket].append((offset, *sizes))
+    if n_read != len(ranks):
+        raise TreeLRError(_CHANGED)
+    for bucket in sorted(pieces):
+        bucket_ranks, parts = [], []
+        for offset, rank_bytes, row_bytes in pieces[bucket]:
+            spool.seek(offset)
+            bucket_ranks.append(np.frombuffer(spool.read(rank_bytes), ranks.dtype))
+            parts.append(pa.ipc.open_stream(spool.read(row_bytes)).read_all())
+        yield _take(pa.concat_tables(parts), np.argsort(np.concatenate(bucket_ranks)))
+
+
+def _serialized(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def _take(table: pa.Table, rows: Ints) -> pa.Table:
+    def take(column: pa.ChunkedArray) -> pa.Array:
+        try:
+            return column.take(rows)
+        except pa.ArrowNotImplementedError:  # as for the view types
+            whole = column.combine_chunks()
+            return pa.concat_arrays([whole.slice(row, 1) for row in rows.tolist()])
+
+    return pa.Table.from_arrays([take(column) for column in table.columns], schema=table.schema)
 
 
 def _stored_fields(table: TableFile) -> tuple[dict[str, pa.Field], dict[str, pa.Array]]:

@@ -55,9 +55,10 @@ class EventLog:
 
 
 def open_log(rows: TableLike, ids: Sequence[str], time: str) -> EventLog:
-    table = open_table(rows, hints=[*ids, time])
+    """Each of `ids` may be a list, such as `a,b`."""
+    table = open_table(rows, hints=[*ids, *(name for names in ids for name in names.split(",")), time])
     try:
-        *id_names, time_name = table.find([*ids, time])
+        id_names, (time_name,) = table.find_listed(ids), table.find([time])
     except TreeLRError as error:
         raise TreeLRError(
             f"{error.message} Name the columns with --id and --time, or --click-id and --click-time."

@@ -12,8 +12,10 @@ import numpy as np
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Floats, Ints
+from treelr_export.model.columns import Rows
+from treelr_export.model.scorer import Scorer
 from treelr_export.training.metrics import defined, entropy, ratio, row_losses
-from treelr_export.training.online.head import OnlineScores
+from treelr_export.training.online.head import OnlineHead, OnlineScores
 
 _COLLAPSE_FACTOR = 6  # times fewer positives than expected, over all the rows
 _SURGE_FACTOR = 8  # times the expected odds
@@ -28,6 +30,9 @@ _STALL_MAX_PROBABILITY = 0.25  # probabilities are capped, since a stale model c
 _MAX_LOSS_INCREASE = 0.05  # relative to the old model's log loss
 _MAX_CHECKPOINT_LOSS_INCREASE = 0.1
 _STANDARD_ERRORS = 3
+
+_POOL_MIN_POSITIVES = 50  # expected or observed, for pooled updates to be tested; twice as many for a new pool
+_POOL_MIN_ROWS = 2000  # for a new pool
 
 
 class UpdateRefused(TreeLRError):
@@ -95,10 +100,10 @@ class Tally:
         """All that adds up over rows, as plain values to pickle."""
         return {name: value for name, value in vars(self).items() if name != "stall"}
 
-    def plus(self, sums: dict[str, Any]) -> "Tally":
-        """A tally of these rows and of those behind another's `sums`, with no stall."""
+    def plus(self, sums: dict[str, Any], times: float = 1) -> "Tally":
+        """A tally of these rows and of those behind another's `sums`, counted `times` over. It has no stall."""
         total = Tally(len(self.observed))
-        vars(total).update({name: value + sums.get(name, 0) for name, value in self.sums().items()})
+        vars(total).update({name: value + times * sums.get(name, 0) for name, value in self.sums().items()})
         return total
 
     @property
@@ -119,10 +124,13 @@ class Tally:
 
         return metrics_of(float(self._loss[0]), self.expected[0]), metrics_of(float(self._loss[1]), self.expected[1])
 
+    def faults(self) -> list[str | None]:
+        """For each test, why it would refuse the update, if it would."""
+        rates = [self._collapse(), self._surge(), self._stalled()] if len(self.observed) == 2 else [self._one_class()]
+        return [*rates, self._unrelated(), self._worse()]
+
     def fault(self) -> str | None:
-        """Why the update should be refused, if it should."""
-        rates = (self._collapse() or self._surge() or self._stalled()) if len(self.observed) == 2 else self._one_class()
-        return rates or self._unrelated() or self._worse()
+        return next(filter(None, self.faults()), None)
 
     def _rates(self) -> str:
         observed, expected = np.array([self.observed[1], self.expected[0, 1]]) / self.observed.sum()
@@ -207,4 +215,46 @@ class Tally:
                     f"{ratio(self._loss[0], scale):.4f} for the old model, on rows {how}. "
                     "If you set the learning rate, lower it."
                 )
+        return None
+
+
+class GuardedUpdate:
+    """One update: `learn` each block of rows, then `finish`.
+
+    A learner adapts to a dead feed within a few hundred rows, and then expects no clicks. So small updates are pooled,
+    and compared with the model from before the first of them, until they add up to a sample that can be judged.
+    """
+
+    def __init__(self, head: OnlineHead) -> None:
+        self._head, state = head, head.state
+        if state.guard_weights is None:
+            state.guard_weights = np.ascontiguousarray(state.mixed_weights(head.mixing_weights()).T)
+        self._tally = Tally(max(state.n_margins, 2))
+        self._tally.stall.last, self._tally.stall.last_start = state.guard_sums.get("stall", (0.0, 0))
+
+    def learn(self, rows: Rows, y: Ints, weights: Floats, served: Scorer | None = None) -> OnlineScores:
+        scores = self._head.learn(rows, y, weights, served=served)
+        self._tally.add(y, weights, scores)
+        return scores
+
+    def finish(self) -> str | None:
+        """Why the update should be refused, if it should. If it is kept all the same, the guards start afresh."""
+        state, tally = self._head.state, self._tally
+        pool = tally.plus(state.guard_sums.get("pool", {}))
+        refusal = tally.fault() or self._pooled_fault(pool)
+        state.guard_sums = {} if refusal else {"stall": (tally.stall.last, tally.stall.last_start - tally.n_rows)}
+        if refusal or (pool.n_positives >= 2 * _POOL_MIN_POSITIVES and pool.n_rows >= _POOL_MIN_ROWS):
+            state.guard_weights = None
+        else:
+            state.guard_sums["pool"] = pool.sums()
+        return refusal
+
+    def _pooled_fault(self, pool: Tally) -> str | None:
+        """A fault that more rows like this update's would not cure, so that a feed that has recovered is accepted."""
+        if pool.n_positives < _POOL_MIN_POSITIVES:
+            return None
+        continued = pool.plus(self._tally.sums(), times=pool.n_rows / self._tally.n_rows)
+        for fault, lasts in zip(pool.faults(), continued.faults(), strict=True):
+            if fault and lasts:
+                return f"This counts the {pool.n_rows - self._tally.n_rows:,} rows of the latest updates too. {fault}"
         return None

@@ -1,8 +1,6 @@
 """Learn from new rows, one at a time, on top of a frozen logistic model."""
 
-import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -29,7 +27,6 @@ from treelr_export.training.online.base import (
 )
 from treelr_export.training.online.correction import Correction, on_probit_scale
 from treelr_export.training.online.learners import AUTO, BOPR, DEFAULT_LEARNER, DEFAULT_MAX_CATEGORIES, N_CANDIDATES
-from treelr_export.training.online.rollback import Rollback
 from treelr_export.training.online.state import INTERCEPT, LearnerState
 
 # Whatever is not done row by row is done at fixed row counts, so the result does not depend on how rows are batched.
@@ -61,7 +58,7 @@ def updated_source(base: Source, state: LearnerState | None) -> Source:
 
 
 class OnlineHead:
-    """A frozen base model and a learner. `learn` changes `state` in place; a change of settings copies it first.
+    """A frozen base model and a learner. `learn` and the settings change `state` in place.
 
     A setting that is None keeps its value in `state`, or takes the default if there is no state. By default, or if
     `rate` is "auto", the learning rate is chosen from the data. `max_categories` is the limit for each ID column.
@@ -94,7 +91,6 @@ class OnlineHead:
         self.state = state
         self._probit = state.learner == BOPR
         self._passed_checkpoint = False
-        self._rollback: Rollback | None = None
         self._apply_settings(learner, state.rate if rate is None else fixed_rate, max_categories)
 
         # A row's active features are each tree's values, then the intercept and each ID column once for each margin.
@@ -105,7 +101,7 @@ class OnlineHead:
         self._feature_start = offsets(np.bincount(feature_margins))
         is_id = self._order >= len(leaf_margins) + scorer.n_margins
         n_trees = len(leaf_margins) // scorer.n_margins
-        self.candidate_rates = learners.candidate_rates(state.learner, self.state.rate, n_trees)
+        self.candidate_rates = learners.candidate_rates(state.learner, state.rate, n_trees)
         rates = self.candidate_rates.T[is_id.astype(int)]
         self._rates = loop.aligned(rates / (1 + rates.sum(axis=0)) if self._probit else rates)
 
@@ -145,28 +141,6 @@ class OnlineHead:
         if state.guard_weights is None:
             return OnlineScores(new_scores, None, None, served_scores if served else None)
         return OnlineScores(new_scores, old_scores, checkpoint_scores, served_scores if served else None)
-
-    @contextmanager
-    def undone_on_error(self, n_rows: int) -> Iterator[None]:
-        """Learn up to `n_rows` rows, and after an error leave the state that was passed in as it was.
-
-        A few rows are learned in place, and only what they touch is saved. For more, `state` becomes a copy.
-        """
-        state = self.state
-        next_chunk = state.n_rows + -state.n_rows % _CHUNK_ROWS
-        rewrites_tables = state.n_rows + n_rows > min(state.next_checkpoint, next_chunk)
-        if rewrites_tables or n_rows * len(self._order) > len(state.weights):
-            self.state = copy.deepcopy(state)
-            yield
-            return
-        self._rollback = Rollback(state)
-        try:
-            yield
-        except BaseException:
-            self._rollback.restore()
-            raise
-        finally:
-            self._rollback = None
 
     def probabilities(self, rows: Rows) -> Floats:
         """(n_rows, n_classes), from the current model, without learning."""
@@ -219,11 +193,7 @@ class OnlineHead:
         indices = []
         for vocabulary in state.vocabularies:
             column, trained = ids[vocabulary.column], trained_categories(self.base.scorer, vocabulary.column)
-            if self._rollback:
-                self._rollback.save_categories(vocabulary, column.uniques)
             indices.append(state.assign_weight_indices(vocabulary, column, trained))
-            if self._rollback:
-                self._rollback.save_rows(indices[-1], state.last_seen)
             np.maximum.at(state.last_seen, indices[-1], np.arange(state.n_rows, state.n_rows + n_rows))
         state.weights, state.accumulators, state.checkpoint_weights = map(loop.aligned, state.tables)
         return state.coordinates(np.column_stack([np.full(n_rows, INTERCEPT), *indices])).reshape(n_rows, -1)
@@ -243,15 +213,14 @@ class OnlineHead:
             )
         if rate != state.rate:  # every candidate continues from the current model
             mixing_weights = self.mixing_weights()
-            self.state = state = copy.deepcopy(state)
             for table in (state.weights, state.accumulators):
                 table[:] = learners.mix(table, mixing_weights)[:, None]
             state.checkpoint_weights[:] = state.weights
             state.rate = rate
             state.mixing_weights = learners.first_candidate_only()
             state.loss_statistics, state.pending_rows = np.zeros_like(state.loss_statistics), []
-        if max_categories is not None and max_categories != state.max_categories:
-            self.state = replace(copy.deepcopy(state), max_categories=max_categories)
+        if max_categories is not None:
+            state.max_categories = max_categories
 
     def _loss_statistics(self) -> Floats:
         """Of all rows so far, the pending ones included."""
@@ -301,8 +270,6 @@ class OnlineHead:
             margins=np.empty((*margins.shape, N_CANDIDATES), np.float32),
             checkpoint_margins=np.empty((*margins.shape, N_CANDIDATES), np.float32),
         )
-        if self._rollback:
-            self._rollback.save_rows(coordinates, state.weights, state.accumulators)
         loop.run(state.learner, arrays, n_rows_before=state.n_rows)
         state.n_rows += len(y)
         if state.rate is None:

@@ -22,7 +22,7 @@ from treelr_export.data.column_names import loosely
 from treelr_export.data.source import TableLike
 from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError, names_arguments
-from treelr_export.training.online.carried import CarriedColumns
+from treelr_export.training.online.carried import CarriedColumns, reordered
 from treelr_export.training.online.event_logs import (
     EventLog,
     open_log,
@@ -30,7 +30,6 @@ from treelr_export.training.online.event_logs import (
     time_text,
     window_microseconds,
 )
-from treelr_export.training.online.reorder import reordered
 
 FIRST_CLICK = "first_click_time"  # the column in which a held impression carries its click to the next join
 HELD_TIME = "held_impression_time"  # and its time, if that is text: a few rows may not tell the day from the month
@@ -159,8 +158,11 @@ def join(
     if held_log and HELD_TIME in held_log.table.names:
         held_log = replace(held_log, time=HELD_TIME)
     logs = [impression_log, *([held_log] if held_log else [])]
+    shown, clicked = (set(map(os.path.realpath, log.table.source.inputs)) for log in (impression_log, click_log))
+    if shown != clicked and (shared := shown & clicked):
+        raise TreeLRError(f"{min(shared)} is among both the impressions and the clicks. Narrow the glob or folder.")
     if len(impression_log.ids) != len(click_log.ids):
-        raise TreeLRError("Impressions and clicks need the same number of ID columns. Repeat --click-id for each --id.")
+        raise TreeLRError("Impressions and clicks need as many ID columns. Give one --click-id for each --id.")
     reserved = loosely(label), loosely(FIRST_CLICK), loosely(HELD_TIME)
     if clashes := [name for name in impression_log.table.names if loosely(name) in reserved]:
         fix = "Choose another --label." if loosely(clashes[0]) == loosely(label) else "Pass it as --resume."

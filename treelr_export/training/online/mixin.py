@@ -1,5 +1,6 @@
 """The online side of `TreeLRClassifier`. The learner needs LLVM, so it is imported only once it is used."""
 
+import copy
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -94,20 +95,17 @@ class PartialFitMixin:
         return self
 
     def _learn(self, rows: Rows, y: Ints, weights: Floats, *, force: bool) -> None:
-        from treelr_export.training.online.guarded import GuardedUpdate
-        from treelr_export.training.online.guards import UpdateRefused
+        from treelr_export.training.online.guards import GuardedUpdate, UpdateRefused
         from treelr_export.training.online.head import OnlineHead
 
         rate = AUTO if self.online_rate is None else self.online_rate
-        head = OnlineHead(self._base_source(), self.online_, learner=self.learner, rate=rate)
-        with head.undone_on_error(len(y)):
-            guarded = GuardedUpdate(head)
-            guarded.learn(rows, y, weights)
-            if (refusal := guarded.finish()) and not force:
-                raise UpdateRefused(
-                    f"The update was refused. {refusal}\nThe model is as it was. To update all the same, pass "
-                    "force=True."
-                )
+        head = OnlineHead(self._base_source(), copy.deepcopy(self.online_), learner=self.learner, rate=rate)
+        guarded = GuardedUpdate(head)
+        guarded.learn(rows, y, weights)
+        if (refusal := guarded.finish()) and not force:
+            raise UpdateRefused(
+                f"The update was refused. {refusal}\nThe model is as it was. To update all the same, pass force=True."
+            )
         self.online_ = head.state
 
     def _probabilities(self, X: Any) -> Floats:

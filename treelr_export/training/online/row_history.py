@@ -23,6 +23,7 @@ _MIN_BITS = 40  # of information, in a run that starts and ends where a table do
 _MIN_LABEL_CHANGES = 32  # in any other run; columns can repeat in a fixed order, but labels do not
 _MIN_SEGMENT_LABEL_CHANGES = 6
 _MIN_TABLE_ROWS = 32  # a smaller table counts as a repeat only of the very last one
+_MIN_DISTINCT_ROWS = 256  # for a table to be recognised in another order
 _SEARCH_ROWS = 1 << 21  # searched at once
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -35,10 +36,17 @@ def row_hashes(rows: Rows, y: Ints) -> Array:
         numbers = rows.numbers.astype(np.float32) + np.float32(0)
     bits = np.where(np.isnan(numbers), np.uint32(0xFFFFFFFF), numbers.view(np.uint32))
     hashes = np.ones(len(rows), np.uint64)
-    for values in (*bits.T, *map(pd.util.hash_array, rows.text.T)):
+    for values in (*bits.T, *map(_text_hashes, rows.text.T)):
         hashes = (hashes ^ values) * np.uint64(_MULTIPLIER)
         hashes ^= hashes >> np.uint64(32)
     return np.asarray(hashes.astype(np.uint32) & ~_LABEL_MASK | y.astype(np.uint32) & _LABEL_MASK)
+
+
+def _text_hashes(texts: Array) -> Array:
+    """Without what saving a table again may change in a category that the model does not know, as `007` to `7.0`."""
+    codes, uniques = pd.factorize(texts)
+    plain = [text.lower().removesuffix(".0").lstrip("0") or text[:1] for text in uniques.tolist()]
+    return np.asarray(pd.util.hash_array(np.array(plain, object), categorize=False)[codes])
 
 
 class _Windows:
@@ -138,4 +146,8 @@ def _runs(new: _Windows, old: _Windows) -> tuple[Ints, Ints, Ints]:
 
 
 def _table_hash(hashes: Array) -> np.uint64:
+    """The same for the rows in any order, unless they are so alike that other rows could have the same counts."""
+    ordered = np.sort(hashes)
+    if np.count_nonzero(ordered[1:] != ordered[:-1]) >= _MIN_DISTINCT_ROWS:
+        hashes = ordered
     return np.uint64(int.from_bytes(hashlib.blake2b(hashes.astype("<u4", copy=False).data, digest_size=8).digest()))

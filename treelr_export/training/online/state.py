@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Container
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
 from typing import Any
 
@@ -46,6 +46,10 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.weight_indices) + len(self.seen_once)
 
+    def __deepcopy__(self, memo: object) -> "Vocabulary":
+        """Keys and values are immutable, and visiting each would take most of a small `partial_fit`."""
+        return replace(self, weight_indices=dict(self.weight_indices), seen_once=dict(self.seen_once))
+
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"seen_once": dict(sorted(self.seen_once.items()))}
 
@@ -85,7 +89,9 @@ class LearnerState:
     learned_files: list[str] = field(default_factory=list)  # SHA-256 of the files that format version 1 learned
     learned_rows: dict[str, Array] = field(default_factory=dict)  # the fields of a `RowHistory`
     guard_weights: Floats | None = None  # the model that the guards compare with: `mixed_weights`, transposed
-    guard_sums: dict[str, Any] = field(default_factory=dict)  # what a `Guard` carries from one update to the next
+    guard_sums: dict[str, Any] = field(
+        default_factory=dict
+    )  # what a `GuardedUpdate` carries from one update to the next
     version: int = FORMAT_VERSION
 
     @classmethod

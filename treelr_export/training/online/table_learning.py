@@ -14,8 +14,7 @@ from treelr_export.model.arrays import Array, Bools, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.model.scorer import Scorer
 from treelr_export.training.online.base import check_scorable
-from treelr_export.training.online.guarded import GuardedUpdate
-from treelr_export.training.online.guards import Tally, UpdateRefused
+from treelr_export.training.online.guards import GuardedUpdate, Tally, UpdateRefused
 from treelr_export.training.online.head import OnlineHead, OnlineScores
 from treelr_export.training.online.row_history import RowHistory, row_hashes
 from treelr_export.training.target import class_indices
@@ -89,15 +88,17 @@ def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[t
     """Blocks of rows, their class indices, and the fraction of the file that has been read."""
     scorer = head.base.scorer
     classes: Array = np.array(scorer.classes, object)
-    for rows, block in stream_rows(file, head.scorer().columns, named=head.base.named, beside=[(target, "text")]):
+    absent = {"zero": lambda: 0.0, "missing": lambda: np.nan}.get(head.base.absent)
+    columns = head.scorer().columns  # with the categories of earlier updates
+    for rows, block in stream_rows(file, columns, named=head.base.named, beside=[(target, "text")], absent=absent):
         if not len(rows):
             continue
-        with reading(file.path):
+        with reading(block.file):
             codes, labels = pd.factorize(block.columns[0].to_pandas())
             if (codes < 0).any():
-                row = block.rows[codes.argmin()]
+                row = block.rows_in_file[codes.argmin()]
                 raise TreeLRError(f"Column {target!r} is empty in row {row}. Label the row, or remove it.")
-            check_scorable(scorer, rows, block.rows)
+            check_scorable(scorer, rows, block.rows_in_file)
             y = class_indices(np.asarray(labels, object), classes)[codes]
         yield rows, y, block.done
 

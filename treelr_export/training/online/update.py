@@ -21,11 +21,11 @@ from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.export.pipeline import Export, GraphOptions, export_model
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.graph.outputs import EXTRA_OUTPUTS
-from treelr_export.model.arrays import Dtype
 from treelr_export.model.columns import Rows
-from treelr_export.model.scorer import Scorer
+from treelr_export.model.scorer import Decision, Scorer
+from treelr_export.readers.facts import Question
 from treelr_export.readers.options import ReadOptions, read_options
-from treelr_export.readers.read import load
+from treelr_export.readers.read import load, read_model
 from treelr_export.training.online.guards import UpdateMetrics
 from treelr_export.training.online.head import OnlineHead
 from treelr_export.training.online.learners import AUTO, BOPR
@@ -92,6 +92,7 @@ class Update:
             ),
             ("IDs", [listing(vocabularies, 4)] if vocabularies else []),
             ("Forced", [self.refusal] if self.refusal else []),
+            ("Settled", [str(fact) for fact in self.export.source.findings]),
             *self.export.parity.fields(),
             ("Wrote", [f"{self.output} and {self.onnx}"]),
         ]
@@ -112,7 +113,6 @@ def update(
     rate: float | Literal["auto"] | None = None,
     max_categories: int | None = None,
     negative_rate: float = 1.0,
-    dtype: Dtype | None = None,
     force: bool = False,
     progress: Callable[[str, float | None], None] = lambda stage, done: None,
 ) -> Update:
@@ -126,10 +126,10 @@ def update(
         raise TreeLRError(
             f"--negative-rate is {negative_rate}, but must be the fraction of negatives kept, such as 0.1."
         )
-    output, onnx = Path(output), Path(onnx)
+    output, onnx, options = Path(output), Path(onnx), options or ReadOptions()
     with locked(output, on_wait=lambda: progress("Waiting for another update", None)):
         progress("Loading", None)
-        updated = _updatable(model, options or ReadOptions(), output)
+        updated = _updatable(model, options, output)
         base, is_estimator = updated._base_source(), not isinstance(updated, UpdatedModel)
         old = OnlineHead(base, updated.online_).scorer()
         if negative_rate < 1 and (n_classes := len(old.classes or ())) > 2:
@@ -148,13 +148,18 @@ def update(
         target = _target_column(file, old, target)
         learned = learn_table(start, file, target, old, negative_rate=negative_rate, force=force, progress=progress)
         head, state = learned.head, learned.head.state
-        updated.online_, updated.target_name_ = state, target
+        updated.online_ = state
+        if not file.is_sparse:
+            updated.target_name_ = target
         if is_estimator:  # so that `partial_fit` and the next update go on as this one did
             updated.learner, updated.online_rate = state.learner, state.rate
         saved = _pickled(updated)
-        graph = _options_of(onnx, old)
-        graph = replace(graph, dtype=dtype or graph.dtype)
-        sample = read_options(_parity_frame(learned.last_rows, old))
+        graph, served_decision = _options_of(onnx, old)
+        graph = replace(graph, dtype=options.dtype or graph.dtype)
+        threshold = options.threshold
+        if threshold is None and served_decision and not updated._to_source().scorer.decision:
+            threshold = served_decision.threshold
+        sample = read_options(_parity_frame(learned.last_rows, old), threshold=threshold)
         export = export_model(updated, sample, graph, lambda stage: progress(stage, None))
         # Both are written out before either is renamed, and the graph goes first. A crash between the two leaves the
         # old learner, so running the same update again writes the same pair.
@@ -182,9 +187,7 @@ def _updatable(saved: Any, options: ReadOptions, output: Path) -> Any:
     """A `TreeLRClassifier` or an `UpdatedModel` that may be changed."""
     model, options = load(saved, options)
     if hasattr(model, "_base_source") and hasattr(model, "online_"):
-        if any(stated is not None for stated in (options.sample, options.layout, options.missing)):
-            raise TreeLRError("This model records how it is read. Leave out --data, --expect, --layout and --missing.")
-        return copy.copy(model)
+        return _reopened(model, options)
     if model is not saved and output.exists():
         paths = saved if isinstance(saved, list | tuple) else [saved]
         if any(output.samefile(path) for path in paths):
@@ -195,8 +198,25 @@ def _updatable(saved: Any, options: ReadOptions, output: Path) -> Any:
     return UpdatedModel(model, options)
 
 
+def _reopened(model: Any, options: ReadOptions) -> Any:
+    """A copy of a model that `train` or `update` wrote. Pickling it again would hide a question about its file."""
+    model = copy.copy(model)
+    if options.sample and not any(isinstance(finding, Question) for finding in options.findings):
+        raise TreeLRError("This model records how it is read. Leave out --data and --expect.")
+    if isinstance(model, UpdatedModel):
+        model.check_answers(options)
+        if options.threshold is not None:
+            model.decision = options.threshold, True
+    elif (options.layout, options.missing, options.rounds, options.ignore) != (None, None, None, ()):
+        raise TreeLRError("This model records how it is read. Leave out --layout, --missing, --rounds and --ignore.")
+    read_model(model, replace(options, layout=None, missing=None, rounds=None, ignore=(), dtype=None))
+    return model
+
+
 def _target_column(file: TableFile, scorer: Scorer, target: str | None) -> str:
-    """The stated target, or else the column that `join` writes by default."""
+    """A LibSVM line's label, the stated target, or else the column that `join` writes by default."""
+    if file.is_sparse:
+        return "label"
     if target and search([target], [column.name for column in scorer.columns]) != [None]:
         raise TreeLRError(f"The model reads column {target!r}, so it cannot be the target. Check --target.")
     name = target or "click"
@@ -219,17 +239,20 @@ def _pickled(model: object) -> bytes:
         raise TreeLRError(f"The model cannot be pickled again ({error}). Define its parts in a module.") from error
 
 
-def _options_of(onnx: Path, scorer: Scorer) -> GraphOptions:
-    """How the graph that is being replaced was exported, so that a service finds the same inputs and outputs."""
+def _options_of(onnx: Path, scorer: Scorer) -> tuple[GraphOptions, Decision | None]:
+    """How the graph that is being replaced was exported, and its threshold if that was stated with `--threshold`."""
     try:
         proto = load_model(onnx)
         signature = Signature.of(proto)
     except TreeLRError:
-        return GraphOptions()
+        return GraphOptions(), None
     if list(signature.names) != [column.name for column in scorer.columns]:
-        return GraphOptions()
+        return GraphOptions(), None
     outputs = tuple(name for name in EXTRA_OUTPUTS if name in signature.outputs)
-    return GraphOptions(signature.dtype, outputs, plain=not proto.functions)
+    facts = signature.source.get("facts", ())
+    is_stated = any(fact["topic"] == "threshold" and fact["how"] == "stated" for fact in facts)
+    decision = signature.decision if is_stated and len(scorer.classes or ()) == 2 else None
+    return GraphOptions(signature.dtype, outputs, plain=not proto.functions), decision
 
 
 def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:

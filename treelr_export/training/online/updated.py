@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from treelr_export.data.frames import to_rows
+from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
+from treelr_export.model.scorer import Decision
+from treelr_export.readers.facts import Fact
 from treelr_export.readers.options import ReadOptions, Sample
 from treelr_export.readers.read import read_model
 from treelr_export.readers.source import Source
@@ -24,13 +26,14 @@ class UpdatedModel:
     """
 
     _base: Source | None = None
+    decision: tuple[float, bool] | None = None  # the fields of a `Decision`
 
     def __init__(self, parts: object, options: ReadOptions) -> None:
         sample = options.sample
         self.version = FORMAT_VERSION
         self.parts = parts
         self.expect, self.layout, self.missing = options.expect, options.layout, options.missing
-        self.stated = {name: getattr(options, name) for name in ("dtype", "rounds", "threshold", "ignore")}
+        self.stated = {name: getattr(options, name) for name in ("dtype", "rounds", "ignore")}
         self.online_: LearnerState | None = None
         self.target_name_: str | None = None
         self.sample_facts = sample and {
@@ -44,7 +47,21 @@ class UpdatedModel:
             self.sample_rows[_key(columns, named)] = rows.numbers, rows.text
             return rows
 
-        self._base = self._read(replace(options, sample=sample and replace(sample, rows=recorded)))
+        options = replace(options, sample=sample and replace(sample, rows=recorded))
+        self._base = base = self._read(options)
+        self.decision = base.scorer.decision and (base.scorer.decision.threshold, base.scorer.decision.inclusive)
+        if base.runs_user_code and self.expect is None and (rows := options.rows_for(base)) is not None:
+            self.expect = base.reference(rows).scores  # a later load may not run that code, so its scores stand in
+
+    def check_answers(self, options: ReadOptions) -> None:
+        """Refuse an option that contradicts how the parts were read. Repeating one is harmless."""
+        kept = {"layout": self.layout, "missing": self.missing, "rounds": None, "ignore": ()} | self.stated
+        for name in ("layout", "missing", "rounds", "ignore"):
+            if (value := getattr(options, name)) not in (None, ()) and repr(value) != repr(kept[name]):
+                raise TreeLRError(
+                    f"This model was first updated without that --{name}, and has learned on top of that reading. "
+                    "Leave it out, or start again from your own model."
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -70,7 +87,14 @@ class UpdatedModel:
         base = self._base_source()
         updated = OnlineHead(base, self.online_).to_source()
         kept = {name: getattr(base, name) for name in ("findings", "unused", "stored_zero_is_unclear", "input_dtype")}
-        return replace(updated, **kept, predict_labels=None, predict_as_given=None)  # those run the parts alone
+        if self.version > 1:
+            kept["input_dtype"] = self.stated["dtype"] or base.input_dtype
+        scorer = replace(updated.scorer, decision=Decision(*self.decision)) if self.decision else updated.scorer
+        if self.decision:
+            others = (fact for fact in base.findings if fact.topic != "threshold")
+            kept["findings"] = (*others, Fact("threshold", f"{self.decision[0]:g}", "recorded"))
+        # The two functions would run the parts alone.
+        return replace(updated.as_plain(), **kept, scorer=scorer, predict_labels=None, predict_as_given=None)
 
     @property
     def classes_(self) -> Array:
@@ -79,9 +103,12 @@ class UpdatedModel:
     def predict_proba(self, X: Any) -> Array:
         """The parts' probabilities, moved by what has been learned."""
         source = self._to_source()
-        names = [column.name for column in source.scorer.columns]
-        text = [column.name for column in source.scorer.columns if column.is_text]
-        output = source.reference(to_rows(X, names=names, text=text, named=source.named, columns=source.scorer.columns))
+        if is_sparse(X) and source.absent == "unclear":
+            raise TreeLRError("This model could read absent entries as 0 or as missing. Pass a dense array.")
+        columns, absent = source.scorer.columns, np.nan if source.absent == "missing" else 0.0
+        names, text = [column.name for column in columns], [column.name for column in columns if column.is_text]
+        rows = to_rows(X, names=names, text=text, named=source.named, absent=absent, columns=columns)
+        output = source.reference(rows)
         if not output.scored.all():
             raise TreeLRError(
                 f"The model's parts cannot score row {output.scored.argmin() + 1}: it holds a value that they "
