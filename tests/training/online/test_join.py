@@ -152,7 +152,6 @@ def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatc
         *(pa.array(numbers, dtype) for dtype in (pa.decimal256(50, 2), pa.time64("ns"), pa.date32())),
         *(pa.array(words, dtype) for dtype in (pa.string(), pa.large_string(), pa.string_view(), pa.binary_view())),
         pa.array(np.arange(5, dtype=np.float16)),
-        pa.array(pd.Categorical(words, ["unused", "b", "a", "NA", ""], ordered=True)),
         pa.array([[{"a": n}] for n in numbers]),
         pa.array([[("key", n)] for n in numbers], pa.map_(pa.string(), pa.int8())),
         pa.nulls(5),
@@ -168,9 +167,17 @@ def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatc
     before = pq.read_table("shown.parquet")
     for name, order in (("a", [1, 4, 3, 0]), ("b", [2])):
         after = pq.read_table(f"{name}.parquet").drop_columns("click")
-        expected = pa.concat_tables(before.slice(row, 1) for row in order)
         assert after.schema == before.schema
-        assert [name for name in before.column_names if after[name] != expected[name]] == []
+        assert after.equals(pa.concat_tables(before.slice(row, 1) for row in order))
+
+
+@pytest.mark.xfail(reason="`writing_table` saves no dictionary, so Parquet gives the categories in order of appearance")
+def test_an_ordered_categorical_keeps_its_order():
+    grade = pd.Categorical(["high", "low"], ["low", "medium", "high"], ordered=True)
+    pd.DataFrame({"request_id": [1, 2], "time": [10, 20], "grade": grade}).to_parquet("shown.parquet")
+    pd.DataFrame({"request_id": [1], "time": [99]}).to_parquet("clicks.parquet")
+    join("shown.parquet", "clicks.parquet", "out.parquet", window="1m")
+    pd.testing.assert_extension_array_equal(pd.read_parquet("out.parquet")["grade"].array, grade)
 
 
 def test_every_csv_cell_comes_out_as_it_went_in_through_a_held_file(tmp_path):

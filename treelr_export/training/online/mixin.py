@@ -1,7 +1,7 @@
 """The online side of `TreeLRClassifier`. The learner needs LLVM, so it is imported only once it is used."""
 
 import copy
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -98,7 +98,7 @@ class PartialFitMixin:
         from treelr_export.training.online.guards import GuardedUpdate, UpdateRefused
         from treelr_export.training.online.head import OnlineHead
 
-        rate = AUTO if self.online_rate is None else self.online_rate
+        rate: float | Literal["auto"] = AUTO if self.online_rate is None else self.online_rate
         head = OnlineHead(self._base_source(), copy.deepcopy(self.online_), learner=self.learner, rate=rate)
         guarded = GuardedUpdate(head)
         guarded.learn(rows, y, weights)
