@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from treelr_export.data.source import TableSource
 from treelr_export.errors import TreeLRError
 
-from .export import check_output
 from .options import Header, Layout, Missing, Trust
 from .render import Json, note, progress, show
 from .table_options import Encoding, FirstIndex
@@ -62,8 +61,7 @@ def bench(
         from treelr_export.predictor.benchmark_plot import check_plot, save_plot
 
         if plot:
-            check_plot(plot)
-            check_output(plot, [file, *(source.inputs if source else ()), *(model or ())])
+            check_plot(plot, [file, *(source.inputs if source else ()), *(model or ())])
         result = benchmark(
             file,
             _read(source, file, header) if source else None,
@@ -76,9 +74,10 @@ def bench(
             trust=trust,
             progress=update,
         )
+        if plot:
+            save_plot(result, plot)
     show(result, json)
     if plot:
-        save_plot(result, plot)
         note(f"Wrote {plot}")
 
 

@@ -8,7 +8,6 @@ from cyclopts import Parameter, validators
 from treelr_export.data.source import TableSource
 from treelr_export.errors import TreeLRError
 
-from .export import check_output
 from .options import Header
 from .render import Json, note, progress, show
 from .table_options import Drop, Encoding, Ids, Keep, Positive, Rows, Target, Task, Time
@@ -57,9 +56,11 @@ def compare(
     threads
         The default is every core.
     """
+    from treelr_export.data.overwrite import Kind, check_output, kind_of
+
     path = output or Path("report.html")
     source = TableSource.of(rows, encoding)
-    check_output(path, source.inputs)
+    check_output(path, Kind.PAGE, source.inputs)
     if path.suffix.lower() not in (".html", ".htm"):
         raise TreeLRError(f"The report is an HTML page, so its name must end in .html, which {path} does not.")
 
@@ -68,11 +69,14 @@ def compare(
         from treelr_export.training.compare import experiment, page
         from treelr_export.training.dataset import TableOptions, read_prepared
 
-        if output is None and path.exists() and not page.is_report(path):
-            raise TreeLRError(f"{path} exists, and `compare` did not write it. Name the output with -o.")
+        if output is None and kind_of(path) and not page.is_report(path, target):
+            raise TreeLRError(
+                f"{path} exists, and `compare` did not write it for the target {target!r}. "
+                f"Choose another name with -o, or replace it with -o {path}."
+            )
         options = TableOptions(target, ids, drop, keep, positive, time, task)
         table = read_prepared(source, options, header=header, subsample=subsample, seed=seed)
-        with replacing(path) as draft:  # a path that cannot be written fails before the training, not after
+        with replacing(path) as draft:
             result = experiment.compare(
                 table, groups=group, max_rows=max_rows, seed=seed, threads=threads, progress=update
             )

@@ -5,8 +5,6 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treelr_export.errors import TreeLRError
-
 from .render import Json, progress, show
 
 
@@ -25,8 +23,6 @@ def demo(
     rows
         How many impressions the log has.
     """
-    if not 300 <= rows <= 10_000_000:
-        raise TreeLRError(f"--rows is {rows:,}, but must be from 300 to 10,000,000.")
     with progress("Loading") as update:
         from treelr_export.training.demo import run_demo
 

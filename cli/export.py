@@ -1,20 +1,16 @@
 """`treelr-export MODEL...`"""
 
-from collections.abc import Iterable
+import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from treelr_export.data.atomic import refuse_overwriting_inputs
 from treelr_export.errors import ParityError, TreeLRError
 
 from .options import Data, Expect, Header, Ignore, Layout, Missing, Models, Rounds, Threshold, Trust
 from .render import Flag, Json, progress, show
-
-ENDINGS = frozenset(
-    [".pkl", ".pickle", ".joblib", ".sav", ".skops", ".txt", ".json", ".ubj", ".cbm", ".model", ".gz", ".bz2", ".xz"]
-)
 
 
 def export(
@@ -60,13 +56,18 @@ def export(
             raise TreeLRError(f"There is no file or command called {path}. See `treelr-export --help`.")
         if path.suffix.lower() == ".onnx":
             raise TreeLRError(f"{path} is already an ONNX file. Name the output with -o, or use `inspect` or `bench`.")
-    output = output or default_output(models[0])
-    check_output(output, [*models, data, expect])
 
     with progress("Loading") as update:
+        from treelr_export.data.model_files import default_output
+        from treelr_export.data.overwrite import Kind, check_output
+        from treelr_export.export.default_names import check_default_graph
         from treelr_export.export.pipeline import GraphOptions, export_model, wanted_outputs
         from treelr_export.readers.options import read_options
 
+        path = output or default_output(models[0])
+        check_output(path, Kind.ONNX, [*models, data, expect])
+        advice = f"Choose another name with -o, or replace it with -o {shlex.quote(str(path))}."
+        on_read = None if output else partial(check_default_graph, path, models, advice=advice)
         graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
         options = read_options(
             data,
@@ -81,23 +82,9 @@ def export(
             ignore=ignore,
         )
         try:
-            result = export_model(models, options, graph, update)
+            result = export_model(models, options, graph, update, on_read=on_read)
         except ParityError as error:
             raise ParityError(f"{error}\nNo file was written.") from None
         update("Timing")
-        result = result.timed().save(output)
+        result = result.timed().save(path)
     show(result, json)
-
-
-def default_output(model: Path) -> Path:
-    """Beside the model. Only endings that name a format go, so that `ctr.v1` and `ctr.v2` keep apart."""
-    name = model.name
-    while Path(name).suffix.lower() in ENDINGS:
-        name = Path(name).stem
-    return model.parent / f"{name}.onnx"
-
-
-def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
-    if output.is_dir():
-        raise TreeLRError(f"Cannot write {output}: it is a folder. Give the name of a file.")
-    refuse_overwriting_inputs(output, inputs)

@@ -24,11 +24,13 @@ def kernel(
         x86_64-linux, aarch64-linux, x86_64-macos, aarch64-macos or x86_64-windows; this machine by default.
     """
     from treelr_export.data.atomic import write_bytes
-    from treelr_export.kernel.library import kernel_library
+    from treelr_export.data.overwrite import Kind, check_output
+    from treelr_export.kernel.library import kernel_library, library_name
 
+    path = output / library_name(target)
+    check_output(path, Kind.LIBRARY)
     with progress("Building the kernel library"):
         built = kernel_library(target)
-    path = output / built.name
     write_bytes(path, built.read_bytes())
     if json:
         print_json({"path": str(path), "target": built.parent.name, "size_bytes": path.stat().st_size})

@@ -1,4 +1,4 @@
-"""The `treelr-export` command: one function a command, and one index where errors become exit codes."""
+"""The `treelr-export` command: one function a command, and one place where errors become exit codes."""
 
 import os
 import shlex
@@ -14,10 +14,10 @@ from cyclopts import App, CycloptsError, Parameter
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.readers.facts import OpenQuestions, flags
 
-from .render import note
+from .render import ReportError, note
 
 COMMANDS = ("verify", "inspect", "bench", "predict", "kernel", "train", "compare", "update", "join", "demo")
-DONE, PARITY_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
+DONE, PARITY_FAILED, BAD_INPUT, REPORT_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 74, 130, 141
 
 
 def build_app() -> App:
@@ -63,6 +63,13 @@ def run(arguments: Sequence[str]) -> int:
         return INTERRUPTED
     except BrokenPipeError:
         return PIPE_CLOSED
+    except ReportError as error:
+        note(f"Error: Cannot print the report: {error}. The command finished, and its files were written.")
+        return REPORT_FAILED
+    except OSError as error:
+        cause = error.strerror or error
+        note(f"Error: Cannot use {error.filename}: {cause}. Check the path." if error.filename else f"Error: {cause}.")
+        return BAD_INPUT
     return DONE
 
 
@@ -73,9 +80,20 @@ def _command_with(arguments: Sequence[str], options: Mapping[str, object]) -> st
     return f"treelr-export {shlex.join(arguments)} {flags(added)}"
 
 
+def _open_closed_streams() -> None:
+    """Otherwise the next file to be opened takes the stream's number, and receives what native libraries print."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+
+
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreindex")  # type: ignore[union-attr]  # text that the terminal cannot show
+    _open_closed_streams()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # text that the terminal cannot show
     status = run(sys.argv[1:])
-    if status == PIPE_CLOSED:  # Python flushes once more on its way out
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python flushes once more on its way out
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)

@@ -5,13 +5,17 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Annotated, Any, Protocol
 
 from cyclopts import Parameter
 
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
 Json = Annotated[Flag, Parameter(name="--json", help="Print the report as JSON.")]
+
+
+class ReportError(Exception):
+    """Standard output cannot be written, as on a full disk."""
 
 
 class Result(Protocol):
@@ -27,16 +31,22 @@ def show(result: Result, as_json: bool) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(_strict(value), indent=2, allow_nan=False, default=str))
+    print_text(json.dumps(_strict(value), indent=2, allow_nan=False, default=str))
 
 
 def print_text(text: str) -> None:
-    print(_printable(text))
+    try:
+        print(_printable(text), flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ReportError(error.strerror) from error
 
 
 def note(text: str) -> None:
     """A message for the person at the terminal, kept out of the report."""
-    print(_printable(text), file=sys.stderr)
+    with suppress(OSError):
+        print(_printable(text), file=sys.stderr)
 
 
 @contextmanager

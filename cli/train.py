@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from treelr_export.data.source import TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
-from .export import check_output, default_output
 from .options import Header
 from .render import Json, progress, show
 from .table_options import Drop, Encoding, Ids, Keep, Positive, Rows, Target, Task, Time
@@ -70,27 +69,35 @@ def train(
     threads
         The default is every core.
     """
+    from treelr_export.data.model_files import default_output
+    from treelr_export.data.overwrite import Kind, check_output
+
     pickle = output or Path("model.pkl")
     graph = default_output(pickle)
     if pickle.suffix.lower() == ".onnx":
         raise TreeLRError(f"-o names the pickle, and the graph goes beside it. Try -o {pickle.with_suffix('.pkl')}.")
     source = TableSource.of(rows, encoding)
-    for path in (pickle, graph):
-        check_output(path, source.inputs)
+    check_output(pickle, Kind.PICKLE, source.inputs)
+    check_output(graph, Kind.ONNX, source.inputs)
     if not 0 <= seed < 2**32:
         raise TreeLRError(f"--seed is {seed}, but must be from 0 to {2**32 - 1}.")
     if threads is not None and not 1 <= threads <= 1024:
         raise TreeLRError(f"--threads is {threads}, but must be from 1 to 1024.")
 
     with progress("Reading the table") as update:
+        from treelr_export.export.default_names import check_graph_beside
         from treelr_export.training.dataset import TableOptions, read_prepared
-        from treelr_export.training.run import check_replaceable, train_and_save
+        from treelr_export.training.run import check_default_pickle, train_and_save
         from treelr_export.training.user_trees import named_trees
 
+        advice = f"Choose another name with -o, or replace it with -o {pickle}."
         if output is None:
-            check_replaceable(pickle, graph)
+            check_default_pickle(pickle, target, None, advice)
+        check_graph_beside(pickle, graph, "The graph goes beside the pickle: choose another -o, or delete the graph.")
         options = TableOptions(target, ids, drop, keep, positive, time, task)
         prepared = read_prepared(source, options, header=header, subsample=subsample, seed=seed)
+        if output is None:
+            check_default_pickle(pickle, prepared.target, prepared.X.columns, advice)
         parameters = {"trees": named_trees(trees, prepared.task), "head": head, "held_out": held_out, "n_jobs": threads}
         if negative_rate != 1:
             if prepared.task != "binary":

@@ -9,7 +9,6 @@ from cyclopts import Parameter
 from treelr_export.data.source import TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
-from .export import check_output, default_output
 from .options import Data, Expect, Header, Ignore, Layout, Missing, Rounds, Threshold, Trust
 from .render import Flag, Json, progress, show
 from .table_options import Encoding, FirstIndex
@@ -72,17 +71,18 @@ def update(
         The type that your code gives the model, and so that of the input X. The default is that of the graph being
         replaced, or else the model's own.
     """
-    from treelr_export.data.model_files import holds_model
+    from treelr_export.data.model_files import default_output, holds_model
+    from treelr_export.data.overwrite import Kind, check_output
 
     if len(files) < 2:
         raise TreeLRError("Give the model and then the new rows: treelr-export update model.pkl rows.csv -o new.pkl")
     n_models = 1 + max(index for index, name in enumerate(files[:-1]) if index == 0 or holds_model(Path(name)))
     models, rows = list(map(Path, files[:n_models])), TableSource.of(files[n_models:], encoding, first_index)
-    onnx = onnx or default_output(output)
-    if output.suffix.lower() == ".onnx" or os.path.realpath(output) == os.path.realpath(onnx):
+    graph = onnx or default_output(output)
+    if output.suffix.lower() == ".onnx" or os.path.realpath(output) == os.path.realpath(graph):
         raise TreeLRError(f"-o names the updated pickle, so {output} will not do. Name the graph with --onnx.")
-    check_output(output, [*rows.inputs, data, expect])
-    check_output(onnx, [*models, *rows.inputs, data, expect])
+    check_output(output, Kind.PICKLE, [*rows.inputs, data, expect])
+    check_output(graph, Kind.ONNX, [*models, *rows.inputs, data, expect])
 
     with progress("Loading", total=1) as report:
         from treelr_export.readers.options import read_options

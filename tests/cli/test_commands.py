@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
-from treelr_export.cli.export import default_output
 from treelr_export.cli.main import run
 from treelr_export.cli.render import print_text
 from xgboost import XGBClassifier
 
 from treelr_export import Predictor, TreeLRError, benchmark, to_onnx
+from treelr_export.data.model_files import default_output
 from treelr_export.export import pipeline as export
 from treelr_export.kernel import library
 

@@ -30,8 +30,7 @@ def test_writes_a_pickle_and_a_graph_that_agree_and_reports_three_models(capsys)
     assert model.predict_proba(rows)[:, 1].mean() < 0.2 and set(model.predict(rows)) <= {"seen", "clicked"}
 
 
-def test_a_quantity_trains_a_regressor_and_replaces_an_earlier_training(capsys):
-    assert run([*TRAIN, "--trees", "none"]) == 0
+def test_a_quantity_trains_a_regressor(capsys):
     assert run(["train", "log.csv", "--target", "price"]) == 0
     assert "RMSE" in capsys.readouterr().out
     assert type(pickle.loads(Path("model.pkl").read_bytes())).__name__ == "TreeLRRegressor"
@@ -40,7 +39,7 @@ def test_a_quantity_trains_a_regressor_and_replaces_an_earlier_training(capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ([], "model.pkl exists, and `train` did not write it"),
+        ([], "`train` did not write it"),
         (["-o", "log.csv"], "log.csv is also an input"),
         (["-o", "out.onnx"], "-o names the pickle"),
         (["-o", "model.pkl", "--subsample", "2"], "subsample is 2.0, but must be"),
@@ -48,7 +47,7 @@ def test_a_quantity_trains_a_regressor_and_replaces_an_earlier_training(capsys):
     ],
 )
 def test_a_refusal_loses_nothing(options, message, capsys):
-    Path("model.pkl").write_bytes(b"mine")
+    Path("model.pkl").write_bytes(pickle.dumps("mine"))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert run([*TRAIN, *options]) == 2
     assert message in capsys.readouterr().err
@@ -60,9 +59,14 @@ def test_demo_trains_verifies_and_benchmarks_in_a_folder_of_its_own(capsys):
     shown = capsys.readouterr().out
     assert all(f"$ treelr-export {command} treelr-demo/" in shown for command in ("train", "verify", "bench"))
     assert Predictor("treelr-demo/model.onnx").predict_proba(pd.read_csv("treelr-demo/clicks.csv")).shape == (390, 2)
+    assert run(["demo", "--rows", "380"]) == 0
+    with open("treelr-demo/clicks.csv", "a") as log:
+        log.write("1,1,9.5,0.1,0,tv,ad1,site1,city1,1\n")
+    assert run(["demo"]) == 2
+    assert "clicks.csv exists, and the demo did not write it" in capsys.readouterr().err
 
 
 def test_demo_keeps_off_a_users_files(capsys):
-    Path("model.pkl").write_bytes(b"mine")
+    Path("model.pkl").write_bytes(pickle.dumps("mine"))
     assert run(["demo", "-o", "."]) == 2
     assert "model.pkl exists, and the demo did not write it" in capsys.readouterr().err

@@ -15,8 +15,9 @@ json_lines    JSON Lines
 libsvm        LibSVM text
 cells         columns of text to numbers, timestamps and categories, whichever format they came from
 model_rows    a table file as a model's input `Rows`
-model_files   telling a saved model from a table, where a command takes both
+model_files   recognising a saved model, and the default name of its ONNX file
 scores        the file of expected scores that `--expect` names
 writer        CSV, TSV and Parquet output
+overwrite     which existing file an output may replace
 atomic        replacing a file atomically
 """

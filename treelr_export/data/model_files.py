@@ -1,4 +1,4 @@
-"""Tell a saved model from a table, where a command takes several of each."""
+"""Recognise a saved model by its first bytes, and name the ONNX file that goes beside it."""
 
 import re
 import zipfile
@@ -7,11 +7,17 @@ from pathlib import Path
 from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import opened, reading
 
-_MODEL_START = re.compile(
-    rb"""\x80[\x02-\x05] | [ci][\w.]+\n[\w.]+\n[p(q] | [(\]}][dl]?[pq]  # pickle
+_ENDINGS = frozenset(
+    [".pkl", ".pickle", ".joblib", ".sav", ".skops", ".txt", ".json", ".ubj", ".cbm", ".model", ".gz", ".bz2", ".xz"]
+)
+_PICKLE_START = re.compile(
+    rb"""\x80[\x02-\x05] | [ci][\w.]+\n[\w.]+\n[p(q] | [(\]}][dl]?[pq]
     | x[\x01\x9c\xda] | x\^(?![\s!-~]{6}) | \xfd7zXZ | \]\0\0 | \x04"M\x18  # compressed as joblib does, and no table is
-    | CBM1 | tree\r?\nversion= | \{L\0 | (\xef\xbb\xbf)?\s*\{\s*"(learner|Config|Model)"\s*:\s*\{""",
+    """,
     re.VERBOSE,
+)
+_NATIVE_START = re.compile(
+    rb"""CBM1 | tree\r?\nversion= | \{L\0 | (\xef\xbb\xbf)?\s*\{\s*"(learner|Config|Model)"\s*:\s*\{""", re.VERBOSE
 )
 
 
@@ -23,5 +29,23 @@ def holds_model(path: Path) -> bool:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 return "schema.json" in archive.namelist()  # skops
-        with opened(SourceFile(path, str(path))) as (stream, _):
-            return bool(_MODEL_START.match(stream.read(256)))
+    start = start_of(path)
+    return is_pickle(start) or bool(_NATIVE_START.match(start))
+
+
+def is_pickle(start: bytes) -> bool:
+    return bool(_PICKLE_START.match(start))
+
+
+def start_of(path: Path) -> bytes:
+    """A file's first bytes, decompressed as a table's would be."""
+    with reading(path), opened(SourceFile(path, str(path))) as (stream, _):
+        return stream.read(256)
+
+
+def default_output(model: Path) -> Path:
+    """Beside the model. Only endings that name a format go, so that `ctr.v1` and `ctr.v2` keep apart."""
+    name = model.name
+    while Path(name).suffix.lower() in _ENDINGS:
+        name = Path(name).stem
+    return model.parent / f"{name}.onnx"

@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from treelr_export.data.atomic import refuse_overwriting_inputs, replacing
+from treelr_export.data.atomic import replacing
 from treelr_export.data.cells import Cells, any_true, matches
+from treelr_export.data.overwrite import Kind, check_output
 from treelr_export.errors import TreeLRError
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
@@ -36,7 +37,8 @@ def writing_table(
 ) -> Iterator[_Append]:
     """Yield a function that appends an Arrow batch or table. Call it at least once, always with one schema.
 
-    The name's ending picks the format: .csv or .tsv, either with .gz, or .parquet. None of `inputs` is overwritten.
+    The name's ending picks the format: .csv or .tsv, either with .gz, or .parquet.
+    It may replace another table, but none of `inputs`.
     `on_escape` is called with the number of cells in each block that gained an apostrophe, so as not to be formulas.
     """
     path = Path(path)
@@ -44,7 +46,7 @@ def writing_table(
     ending = Path(name.removesuffix(".gz")).suffix
     if ending not in _SEPARATORS and not name.endswith((".parquet", ".pq")):
         raise TreeLRError(f"Cannot tell which format to write {path} in. End its name with .csv, .tsv or .parquet.")
-    refuse_overwriting_inputs(path, inputs)
+    check_output(path, Kind.TABLE, inputs)
     with replacing(path) as temporary, temporary.open("wb") as file:
         if ending not in _SEPARATORS:
             with _parquet(file) as write:

@@ -12,6 +12,7 @@ import onnx
 
 from treelr_export._format import listing, size, titled
 from treelr_export.data.atomic import write_bytes
+from treelr_export.data.overwrite import Kind, check_output
 from treelr_export.errors import TreeLRError
 from treelr_export.export.golden import make_golden
 from treelr_export.export.parity.as_given import check_as_given
@@ -74,6 +75,7 @@ class Export:
         return replace(self, latency=glance(self.proto))
 
     def save(self, path: str | os.PathLike[str]) -> "Export":
+        check_output(Path(path), Kind.ONNX)
         write_bytes(Path(path), self.proto.SerializeToString())
         return replace(self, path=Path(path))
 
@@ -118,13 +120,17 @@ def export_model(
     options: ReadOptions | None = None,
     graph: GraphOptions | None = None,
     progress: Callable[[str], None] | None = None,
+    *,
+    on_read: Callable[[Source], None] | None = None,
 ) -> Export:
-    """`to_onnx`, with the summary. Nothing is written."""
+    """`to_onnx`, with the summary. Nothing is written. `on_read` may refuse the model before the slow steps."""
     options, graph, progress = options or ReadOptions(), graph or GraphOptions(), progress or no_progress
     progress("Reading the model")
     source = read_model(model, options)
     rows = options.rows_for(source)
     source = options.with_sample_names(source)
+    if on_read:
+        on_read(source)
     graph = replace(graph, dtype=_input_dtype(source.scorer, graph.dtype or options.dtype or source.input_dtype))
     scorer = source.scorer if "leaves" in graph.outputs or source.scorer.float32_sums else prune(source.scorer)
     export = _precise_enough(source, scorer, rows, graph, progress)

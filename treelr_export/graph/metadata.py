@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -30,6 +30,7 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 def load_model(model: ModelLike) -> ModelProto:
     """A file that this package exported, from a path, its bytes or its proto."""
     name = "The model" if isinstance(model, ModelProto | bytes) else os.fspath(model)
+    folder = None if isinstance(model, ModelProto | bytes) else os.path.dirname(os.path.abspath(model))
     try:
         if not isinstance(model, ModelProto):
             model = ModelProto.FromString(model if isinstance(model, bytes) else Path(model).read_bytes())
@@ -40,7 +41,43 @@ def load_model(model: ModelLike) -> ModelProto:
             f"{name} is not an ONNX file, or is cut off. Pass the .onnx file that `treelr-export MODEL` wrote."
         ) from error
     Signature.of(model, name)
+    if any(tensor.data_location == TensorProto.EXTERNAL for tensor in _tensors(model)):
+        _load_external_data(model, name, folder)
     return model
+
+
+def _tensors(proto: ModelProto) -> Iterator[TensorProto]:
+    graphs, nodes = [proto.graph], [node for function in proto.functions for node in function.node]
+    while graphs or nodes:
+        if graphs:
+            graph = graphs.pop()
+            yield from graph.initializer
+            nodes += graph.node
+            continue
+        for attribute in nodes.pop().attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("g"):
+                graphs.append(attribute.g)
+
+
+def _load_external_data(proto: ModelProto, name: str, folder: str | None) -> None:
+    """Read in the tensors that `onnx.save(..., save_as_external_data=True)` put in other files."""
+    if folder is None:
+        raise TreeLRError(f"{name} keeps its tensors in another file. Pass the path of the .onnx file instead.")
+    from onnx.checker import ValidationError
+    from onnx.external_data_helper import load_external_data_for_tensor
+
+    try:
+        for tensor in _tensors(proto):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                load_external_data_for_tensor(tensor, folder)
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
+    except (OSError, ValueError, ValidationError) as error:
+        raise TreeLRError(
+            f"Cannot read the external data of {name}: {str(error).rstrip('.')}. Copy the data file beside it."
+        ) from error
 
 
 def metadata(proto: ModelProto) -> dict[str, str]:

@@ -84,7 +84,7 @@ def kernel_library(target: str | None = None) -> Path:
     Traceback (most recent call last):
     treelr_export.errors.TreeLRError: The kernel library cannot be built for 'riscv64-linux'. Choose one of ...
     """
-    host = f"{platform.machine()}-{platform.system()}"
+    host = _host()
     arch, system = _parse(target or host)
     path = cache_folder() / f"{arch}-{system}" / _SYSTEMS[system].file_name
 
@@ -102,6 +102,15 @@ def kernel_library(target: str | None = None) -> Path:
     except TreeLRError as error:
         raise TreeLRError(f"{error.message} TREELR_CACHE names the folder for compiled code.") from error
     return path
+
+
+def library_name(target: str | None = None) -> str:
+    """The name of the file that `kernel_library` gives."""
+    return _SYSTEMS[_parse(target or _host())[1]].file_name
+
+
+def _host() -> str:
+    return f"{platform.machine()}-{platform.system()}"
 
 
 def _triple_parts(triple: str) -> list[str]:

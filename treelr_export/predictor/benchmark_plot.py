@@ -1,19 +1,22 @@
 """A plot of a benchmark's latency and throughput."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from treelr_export.data.atomic import replacing
+from treelr_export.data.overwrite import Kind, check_output
 from treelr_export.errors import TreeLRError
 from treelr_export.predictor.benchmark import Benchmark
 
 FORMATS = ("png", "svg", "pdf")
 
 
-def check_plot(path: Path) -> None:
-    """Raise now, before anything is timed, if the plot could not be drawn."""
+def check_plot(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Raise now, before anything is timed, if the plot could not be drawn or saved."""
     if path.suffix.lower()[1:] not in FORMATS:
         raise TreeLRError(f"Cannot tell which format to draw {path} in. End its name with .png, .svg or .pdf.")
+    check_output(path, Kind.IMAGE, inputs)
 
 
 def save_plot(result: Benchmark, path: str | os.PathLike[str]) -> None:

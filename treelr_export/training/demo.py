@@ -1,8 +1,10 @@
 """The whole job on a synthetic click log: write it, train, export, verify the files and time them."""
 
+import filecmp
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,21 @@ from scipy.special import expit
 
 from treelr_export._format import titled
 from treelr_export.data.atomic import write_bytes
+from treelr_export.data.overwrite import Kind, check_output, kind_of
+from treelr_export.data.stored import reading
 from treelr_export.data.writer import writing_table
 from treelr_export.errors import TreeLRError
 from treelr_export.export.api import verify
+from treelr_export.export.default_names import check_graph_beside
 from treelr_export.export.parity.report import Parity
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.predictor.benchmark import Benchmark, benchmark
 from treelr_export.training.dataset import TableOptions, read_prepared
 from treelr_export.training.plan import StepCallback
-from treelr_export.training.run import TrainingRun, train_and_save
+from treelr_export.training.run import TrainingRun, check_default_pickle, train_and_save
 
 MARKER = ".treelr-demo"  # tells a folder that an earlier demo wrote from one that holds a user's files
+MAX_ROWS = 10_000_000
 _DEVICES = np.array(["phone", "desktop", "tablet", "tv"])
 
 
@@ -50,10 +56,17 @@ class Demo:
 
 
 def run_demo(folder: Path, *, n_rows: int, progress: StepCallback) -> Demo:
+    if not 300 <= n_rows <= MAX_ROWS:
+        raise TreeLRError(f"--rows is {n_rows:,}, but must be from 300 to {MAX_ROWS:,}.")
     rows, model, graph = files = [folder / name for name in ("clicks.csv", "model.pkl", "model.onnx")]
-    existing = [path for path in files if path.exists()]
-    if existing and not (folder / MARKER).exists():
-        raise TreeLRError(f"{existing[0]} exists, and the demo did not write it. Choose another folder with -o.")
+    for path, kind in zip(files, (Kind.TABLE, Kind.PICKLE, Kind.ONNX), strict=True):
+        check_output(path, kind)
+    advice, columns = "Choose another folder with -o.", click_log(1).column_names
+    for path in filter(kind_of, files):
+        if not (folder / MARKER).exists() or (path == rows and not _is_click_log(rows)):
+            raise TreeLRError(f"{path} exists, and the demo did not write it. {advice}")
+    check_default_pickle(model, "click", columns, advice)
+    check_graph_beside(model, graph, advice)
     progress("Writing the click log")
     write_bytes(folder / MARKER, b"")
     with writing_table(rows) as write:
@@ -61,6 +74,14 @@ def run_demo(folder: Path, *, n_rows: int, progress: StepCallback) -> Demo:
     training = train_and_save(read_prepared(rows, TableOptions("click")), model, graph, progress=progress)
     parity = verify([model], graph, rows, progress=progress)
     return Demo(rows, training, parity, benchmark(graph, rows, seconds=0.15, progress=progress))
+
+
+def _is_click_log(path: Path) -> bool:
+    """Whether a file is, byte for byte, the log that the demo writes for its number of rows."""
+    with reading(path), path.open("rb") as file, TemporaryDirectory() as folder:
+        with writing_table(expected := Path(folder, path.name)) as write:
+            write(click_log(min(max(sum(1 for _ in file) - 1, 1), MAX_ROWS)))
+        return filecmp.cmp(path, expected, shallow=False)
 
 
 def click_log(n_rows: int, seed: int = 0) -> pa.Table:

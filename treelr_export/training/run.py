@@ -1,18 +1,24 @@
 """What the `train` command does: fit on a prepared table, measure on held-out rows, export, and write both files."""
 
 import pickle
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from treelr_export._format import size, table, titled
 from treelr_export.data.atomic import replacing
+from treelr_export.data.column_names import loosely
+from treelr_export.data.overwrite import kind_of
 from treelr_export.errors import TreeLRError
+from treelr_export.export.default_names import another_models, mostly_shared
 from treelr_export.export.pipeline import Export, export_model
 from treelr_export.model.arrays import Array, Floats
+from treelr_export.readers.files.models import load_models
 from treelr_export.readers.options import read_options
-from treelr_export.training import estimators, metrics
+from treelr_export.training import metrics
 from treelr_export.training.dataset import ColumnSummary, Prepared
+from treelr_export.training.estimators import TreeLRClassifier, TreeLRRegressor
 from treelr_export.training.plan import StepCallback
 from treelr_export.training.search import LINEAR, MODEL, TREES
 
@@ -101,15 +107,22 @@ def train_and_save(
     )
 
 
-def check_replaceable(path: Path, graph: Path) -> None:
-    """A default name may replace what an earlier training wrote, but not a model that came from elsewhere."""
+def check_default_pickle(path: Path, target: str, columns: Collection[str] | None, advice: str) -> None:
+    """A pickle that the user did not name replaces only an earlier training for the same target and `columns`."""
+    if kind_of(path) is None:
+        return
     try:
-        with path.open("rb") as file:
-            foreign = None if estimators.__name__.encode() in file.read(100) else path
-    except OSError:
-        foreign = next((file for file in (path, graph) if file.exists()), None)
-    if foreign:
-        raise TreeLRError(f"{foreign} exists, and `train` did not write it. Name the output with -o.")
+        old = load_models(path)
+    except TreeLRError:
+        old = None
+    if not isinstance(old, TreeLRClassifier | TreeLRRegressor) or not getattr(old, "target_name_", None):
+        raise another_models(path, "`train` did not write it", advice)
+    if getattr(old, "online_", None) is not None:
+        raise another_models(path, "it has been updated since it was trained", advice)
+    if loosely(str(old.target_name_)) != loosely(target):
+        raise another_models(path, f"it predicts {old.target_name_!r}", advice)
+    if columns is not None and not mostly_shared(getattr(old, "feature_names_in_", ()), columns):
+        raise another_models(path, "it has other columns", advice)
 
 
 def _test_metrics(y: Array, scores: dict[str, Floats], task: str) -> dict[str, dict[str, float | None]]:

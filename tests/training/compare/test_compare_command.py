@@ -138,7 +138,7 @@ def test_bad_input_is_named_and_writes_nothing(clicks, tmp_path, capsys, options
 
 
 def test_the_default_name_does_not_replace_another_page(clicks, tmp_path, capsys):
-    (tmp_path / "report.html").write_text("mine")
+    (tmp_path / "report.html").write_text("<html>mine")
     assert run(["compare", clicks, "--target", "y"]) == 2
     assert "`compare` did not write it" in capsys.readouterr().err
-    assert (tmp_path / "report.html").read_text() == "mine"
+    assert (tmp_path / "report.html").read_text() == "<html>mine"

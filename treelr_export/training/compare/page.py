@@ -7,12 +7,14 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
+from treelr_export.data.column_names import loosely
 from treelr_export.training.compare import plots
 from treelr_export.training.compare.importance import N_SHUFFLES, Importance
 from treelr_export.training.compare.model_specs import SWEEP_DESCRIPTION
 from treelr_export.training.compare.quality import N_BLOCKS
 from treelr_export.training.compare.result import Comparison, ReportTable, number, percent
 
+_TITLE = "Models for {}"
 _GENERATOR = "treelr-export compare"
 _SHOWN_COLUMNS = 20
 _STYLE = """
@@ -39,7 +41,7 @@ figure { margin: 0 } figcaption { font-weight: 600 } .plot { width: 100% }
 
 
 def render(comparison: Comparison) -> str:
-    title = f"Models for {comparison.target}"
+    title = _TITLE.format(comparison.target)
     head = _element(
         "head",
         _element("meta", charset="utf-8"),
@@ -56,11 +58,13 @@ def render(comparison: Comparison) -> str:
     return f"<!doctype html>\n{tostring(_element('html', head, body, lang='en'), 'unicode', 'html')}\n"
 
 
-def is_report(path: Path) -> bool:
-    """Whether a file is a page that `render` made."""
+def is_report(path: Path, target: str) -> bool:
+    """Whether a file is a page that `render` made for this target."""
     try:
-        with path.open("rb") as file:
-            return f'content="{_GENERATOR}"'.encode() in file.read(200)
+        with path.open(encoding="utf-8", errors="replace") as file:
+            start = file.read(4096)
+        title = tostring(_element("title", _TITLE.format(target)), "unicode", "html")
+        return f'content="{_GENERATOR}"' in start and loosely(title) in loosely(start)
     except OSError:
         return False
 

@@ -15,9 +15,12 @@ from treelr_export._format import counted, listing, table, titled
 from treelr_export.data.atomic import replacing
 from treelr_export.data.column_names import listed, search
 from treelr_export.data.frames import to_frame
+from treelr_export.data.model_files import default_output
+from treelr_export.data.overwrite import Kind, check_output
 from treelr_export.data.source import TableLike
 from treelr_export.data.tables import TableFile, open_table
 from treelr_export.errors import TreeLRError, names_arguments
+from treelr_export.export.default_names import check_updated_graph
 from treelr_export.export.pipeline import Export, GraphOptions, export_model
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.graph.outputs import EXTRA_OUTPUTS
@@ -104,7 +107,7 @@ def update(
     model: object,
     rows: TableLike,
     output: str | os.PathLike[str],
-    onnx: str | os.PathLike[str],
+    onnx: str | os.PathLike[str] | None = None,
     *,
     options: ReadOptions | None = None,
     header: bool | None = None,
@@ -116,7 +119,7 @@ def update(
     force: bool = False,
     progress: Callable[[str, float | None], None] = lambda stage, done: None,
 ) -> Update:
-    """Learn from `rows` in their order, then write the model to `output` and its graph to `onnx`.
+    """Learn from `rows` in their order, then write the model to `output` and its graph to `onnx`, or beside it.
 
     `negative_rate` is the fraction of negatives that down-sampling kept. Unless `force` is set, `UpdateRefused` is
     raised for rows that look broken or make the model worse. After any error, the files are as they were.
@@ -126,12 +129,16 @@ def update(
         raise TreeLRError(
             f"--negative-rate is {negative_rate}, but must be the fraction of negatives kept, such as 0.1."
         )
-    output, onnx, options = Path(output), Path(onnx), options or ReadOptions()
+    output, is_named, options = Path(output), onnx is not None, options or ReadOptions()
+    onnx = Path(onnx or default_output(output))
+    check_output(output, Kind.PICKLE)
+    check_output(onnx, Kind.ONNX)
     with locked(output, on_wait=lambda: progress("Waiting for another update", None)):
         progress("Loading", None)
         updated = _updatable(model, options, output)
         base, is_estimator = updated._base_source(), not isinstance(updated, UpdatedModel)
         old = OnlineHead(base, updated.online_).scorer()
+        check_result = None if is_named else check_updated_graph(output, onnx, base)
         if negative_rate < 1 and (n_classes := len(old.classes or ())) > 2:
             raise TreeLRError(f"--negative-rate needs two classes, but the model has {n_classes}. Leave it out.")
         if is_estimator:
@@ -160,7 +167,7 @@ def update(
         if threshold is None and served_decision and not updated._to_source().scorer.decision:
             threshold = served_decision.threshold
         sample = read_options(_parity_frame(learned.last_rows, old), threshold=threshold)
-        export = export_model(updated, sample, graph, lambda stage: progress(stage, None))
+        export = export_model(updated, sample, graph, lambda stage: progress(stage, None), on_read=check_result)
         # Both are written out before either is renamed, and the graph goes first. A crash between the two leaves the
         # old learner, so running the same update again writes the same pair.
         with replacing(output) as pickle_draft:
