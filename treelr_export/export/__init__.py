@@ -1,7 +1,8 @@
 """From a fitted model to a graph that is proved to agree with it.
 
-api.py       `to_onnx` and `verify`
-pipeline.py  the steps of an export, in order, and its summary
-golden.py    rows and scores that the file keeps, for a service to check at start-up
-parity/      generated rows, and the check of every engine against the reference model
+api.py            `to_onnx` and `verify`
+pipeline.py       the steps of an export, in order, and its summary
+golden.py         rows and scores that the file keeps, for a service to check at start-up
+default_names.py  which file an output may replace when the user did not name it
+parity/           generated rows, and the check of every engine against the reference model
 """
