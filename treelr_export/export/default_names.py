@@ -54,7 +54,9 @@ def check_updated_graph(pickle: Path, graph: Path, base: Source) -> Callable[[So
     """
     advice = f"Choose another name with -o or --onnx, or replace it with --onnx {shlex.quote(str(graph))}."
     old = existing_graph(graph, advice)
-    if old is None or old.source.get("found", [])[:-1] != list(base.description):  # an update adds one line
+    if old is None or (is_graph_of(old, base) and not _namesakes(graph, [pickle])):
+        return None
+    if old.source.get("found", [])[:-1] != list(base.description):  # an update adds one line
         check_graph_beside(pickle, graph, advice)
         return None
 

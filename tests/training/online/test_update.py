@@ -43,6 +43,11 @@ def model_file(tmp_path, monkeypatch):
     Path("model.pkl").write_bytes(pickle.dumps(trained()))
 
 
+@pytest.fixture(scope="module")
+def served_graph():
+    return export_model(trained()).proto.SerializeToString()
+
+
 def save(path, X, y, **options):
     X.assign(click=y).to_csv(path, index=False, **options)
 
@@ -160,9 +165,9 @@ def test_a_layout_that_was_proved_once_need_not_be_proved_again():
         (lambda X, y: (X, y), ["--onnx", "new.csv"], "is also an input"),
     ],
 )
-def test_a_refused_update_names_its_cause_and_changes_no_file(capsys, change, options, message):
+def test_a_refused_update_names_its_cause_and_changes_no_file(served_graph, capsys, change, options, message):
     save("new.csv", *change(*clicks(1, 1000)))
-    Path("model.onnx").write_bytes(b"the served graph")
+    Path("model.onnx").write_bytes(served_graph)
     before = files()
     assert run([*COMMAND, *options]) == 2
     assert message in capsys.readouterr().err
