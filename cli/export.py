@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from treelr_export.data.source import TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
-from .options import Data, Expect, Header, Ignore, Layout, Missing, Models, Rounds, Threshold, Trust
+from .options import Expect, Header, Ignore, Layout, Missing, Models, Rounds, SampleRows, Threshold, Trust
 from .render import Flag, Json, progress, show
+from .table_options import Encoding, FirstIndex
 
 
 def export(
@@ -18,7 +20,7 @@ def export(
     /,
     *,
     output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
-    data: Data = None,
+    data: SampleRows = None,
     expect: Expect = None,
     dtype: Literal["float32", "float64"] | None = None,
     layout: Layout = None,
@@ -32,6 +34,8 @@ def export(
     golden: bool = True,
     trust: Trust = False,
     header: Header = None,
+    encoding: Encoding = None,
+    first_index: FirstIndex = None,
     json: Json = False,
 ) -> None:
     """Export a trained GBDT+LR model as one ONNX file, and prove that it scores as the model does.
@@ -65,12 +69,13 @@ def export(
         from treelr_export.readers.options import read_options
 
         path = output or default_output(models[0])
-        check_output(path, Kind.ONNX, [*models, data, expect])
+        rows = TableSource.of(data, encoding, first_index) if data else None
+        check_output(path, Kind.ONNX, [*models, *(rows.inputs if rows else ()), expect])
         advice = f"Choose another name with -o, or replace it with -o {shlex.quote(str(path))}."
         on_read = None if output else partial(check_default_graph, path, models, advice=advice)
         graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
         options = read_options(
-            data,
+            rows,
             expect=expect,
             layout=layout,
             missing=missing,

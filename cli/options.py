@@ -9,6 +9,13 @@ from .render import Flag
 
 Models = Annotated[list[Path], Parameter(name="MODEL", help="The saved model: one file, or one for each of its parts.")]
 Data = Annotated[Path | None, Parameter(help="A table of your own rows: CSV, TSV or Parquet.")]
+SampleRows = Annotated[
+    list[str] | None,
+    Parameter(
+        consume_multiple=True,
+        help="Your own rows, as CSV, Parquet, JSON Lines or LibSVM: files, globs or folders, or - for standard input.",
+    ),
+]
 Header = Annotated[bool | None, Parameter(help="Whether the table's first line names its columns, if that is unclear.")]
 Expect = Annotated[
     Path | None,

@@ -18,7 +18,7 @@ def predict(
     /,
     *,
     output: Annotated[Path, Parameter(name=("--output", "-o"))],
-    keep: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = (),
+    keep: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
     header: Header = None,
     encoding: Encoding = None,
     first_index: FirstIndex = None,

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from .options import Data, Expect, Header, Ignore, Layout, Missing, Models, Rounds, Threshold, Trust
+from .options import Expect, Header, Ignore, Layout, Missing, Models, Rounds, SampleRows, Threshold, Trust
 from .render import Json, progress, show
+from .table_options import Encoding, FirstIndex
 
 
 def verify(
@@ -11,7 +12,7 @@ def verify(
     /,
     *,
     onnx: Path,
-    data: Data = None,
+    data: SampleRows = None,
     expect: Expect = None,
     layout: Layout = None,
     missing: Missing = None,
@@ -20,6 +21,8 @@ def verify(
     ignore: Ignore = (),
     trust: Trust = False,
     header: Header = None,
+    encoding: Encoding = None,
+    first_index: FirstIndex = None,
     json: Json = False,
 ) -> None:
     """Check that an exported file scores as a model does.
@@ -44,6 +47,8 @@ def verify(
             ignore=ignore,
             trust=trust,
             header=header,
+            encoding=encoding,
+            first_index=first_index,
             progress=update,
         )
     show(parity, json)

@@ -4,12 +4,14 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.ensemble import BaggingClassifier, GradientBoostingClassifier, RandomForestClassifier
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from treelr_export import ParityError, Predictor, to_onnx, verify
+from treelr_export.batch import score_file
 from treelr_export.export import pipeline
 from treelr_export.graph.metadata import metadata
 from treelr_export.predictor.engines import open_session
@@ -89,3 +91,10 @@ def test_a_predict_that_the_reader_missed_is_refused_and_the_advice_works():
     with pytest.raises(ParityError, match=r"(?s)other labels.*threshold"):
         to_onnx(model)
     assert_labels(to_onnx(model, threshold=0.4), model.predict(X))
+
+
+def test_a_scored_table_has_the_labels_of_predict(tmp_path):
+    model = fitted(FixedThresholdClassifier(GradientBoostingClassifier(n_estimators=5), threshold=0.4))
+    pd.DataFrame(X, columns=["x0", "x1"]).to_csv(tmp_path / "rows.csv", index=False)
+    score_file(to_onnx(model), tmp_path / "rows.csv", tmp_path / "scores.csv")
+    assert pd.read_csv(tmp_path / "scores.csv").label.tolist() == model.predict(X).tolist()

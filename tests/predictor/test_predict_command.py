@@ -55,7 +55,7 @@ def test_a_known_category_in_another_spelling_is_not_silently_unseen(cell, predi
 def test_kept_columns_stay_as_typed_and_formulas_stay_text(predict, tmp_path):
     ids = ["007", "10000169349117863715", "1.50", "NA", "-5", "", '"a,b"', "=SUM(A1)"]
     (tmp_path / "rows.csv").write_text("ID,label,price,city\n" + "".join(f"{i},1,0.5,Oslo\n" for i in ids))
-    predict(exported.with_text, "rows.csv", "-o", "scores.csv", "--keep", "id", "label")
+    predict(exported.with_text, "rows.csv", "-o", "scores.csv", "--keep", "id,label")
     header, *lines = (tmp_path / "scores.csv").read_text("utf-8").splitlines()
     assert header == "ID,label,probability_nö,probability_yes,predicted_label"
     assert [line.rsplit(",", 4)[0] for line in lines] == [*ids[:-1], "'=SUM(A1)"]

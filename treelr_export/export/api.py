@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from treelr_export._format import listing
 from treelr_export.errors import ParityError, names_arguments
+from treelr_export.export.earlier_files import is_earlier, read_for_file
 from treelr_export.export.parity.checker import check_parity
 from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.report import Parity
@@ -15,8 +16,8 @@ from treelr_export.model.arrays import Dtype
 from treelr_export.model.hash import model_hash
 from treelr_export.model.scorer import Scorer
 from treelr_export.predictor.engines import every_engine
+from treelr_export.readers.facts import OpenQuestions
 from treelr_export.readers.options import read_options
-from treelr_export.readers.read import read_model
 
 
 @names_arguments(data="X")
@@ -37,6 +38,8 @@ def to_onnx(
     trust: bool | None = None,
     golden: bool = True,
     header: bool | None = None,
+    encoding: str | None = None,
+    first_index: int | None = None,
 ) -> ModelProto:
     """Export a fitted model as one ONNX graph, and check that the graph scores as the model does.
 
@@ -44,7 +47,7 @@ def to_onnx(
     ----------
     model : estimator, tuple, list, dict, path or list of paths
         An estimator, a Pipeline, a container of fitted parts, or the files that hold them.
-    X : array, sparse matrix, data frame or path of a table, optional
+    X : array, sparse matrix, data frame, or a table's files, globs or folders, optional
         Rows to check beside the generated ones. None of them goes into the graph.
     expect : array or path, optional
         The scores that your code gives for `X`. They prove what the model does not record.
@@ -73,6 +76,10 @@ def to_onnx(
         Keep generated rows and their scores in the metadata, for a service to check at start-up.
     header : bool, optional
         Whether the first line of a CSV file `X` names its columns, where that is unclear.
+    encoding : str, default "utf-8"
+        The encoding of `X` and `expect`, where they are text files.
+    first_index : 0 or 1, optional
+        In a LibSVM file `X`, the index of the model's first column, where that is unclear.
 
     Returns
     -------
@@ -109,6 +116,8 @@ def to_onnx(
         missing=missing,
         trust=trust,
         header=header,
+        encoding=encoding,
+        first_index=first_index,
         dtype=dtype,
         rounds=rounds,
         threshold=threshold,
@@ -131,6 +140,8 @@ def verify(
     ignore: str | Iterable[str] = (),
     trust: bool | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
+    first_index: int | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Parity:
     """Check that an exported file scores as a model does, and that it was exported from that model.
@@ -141,7 +152,7 @@ def verify(
         An estimator, a Pipeline, a container of fitted parts, or the files that hold them.
     onnx : path, bytes or onnx.ModelProto
         The exported file.
-    X : array, sparse matrix, data frame or path of a table, optional
+    X : array, sparse matrix, data frame, or a table's files, globs or folders, optional
         Rows to check beside the generated ones.
     expect : array or path, optional
         The scores that your code gives for `X`.
@@ -155,6 +166,10 @@ def verify(
         Whether the model's code may run. By default that of objects in memory may, and that of files may not.
     header : bool, optional
         Whether the first line of a CSV file `X` names its columns, where that is unclear.
+    encoding : str, default "utf-8"
+        The encoding of `X` and `expect`, where they are text files.
+    first_index : 0 or 1, optional
+        In a LibSVM file `X`, the index of the model's first column, where that is unclear.
     progress : callable, optional
         Called with a description of each step as it starts.
 
@@ -185,15 +200,17 @@ def verify(
         missing=missing,
         trust=trust,
         header=header,
-        dtype=signature.dtype,
+        encoding=encoding,
+        first_index=first_index,
         rounds=rounds,
         threshold=threshold,
         ignore=ignore,
     )
-    source = read_model(model, options)
+    try:
+        source = read_for_file(model, options, signature)
+    except OpenQuestions as error:
+        raise OpenQuestions(error.questions, error.can_prove, "verify(model, onnx") from None
     rows = options.rows_for(source)
-    if not source.named and signature.named and len(signature.names) == len(source.scorer.columns):
-        source = source.with_names(signature.names)  # those of the rows that it was exported with
     _check_interface(signature, source.scorer)
     edges = edge_rows_of(source.scorer, signature.dtype)
     same_model = signature.source.get("hash") == model_hash(source.scorer)
@@ -204,7 +221,10 @@ def verify(
             source, every_engine(proto), edges, labels, user_rows=rows, progress=progress or no_progress
         )
     except ParityError as error:
-        raise ParityError(str(error) if same_model else f"{error}\n{other}.") from None
+        earlier = "\nThe file is from an earlier release of treelr-export. Export the model again." * is_earlier(
+            signature
+        )
+        raise ParityError(f"{error}{earlier}" if same_model else f"{error}\n{other}.") from None
     if not same_model:  # the rows come from this model, so they could miss a split that only the other has
         raise ParityError(f"{other}, though they agree on the rows that were tried. Export this model again.")
     return parity

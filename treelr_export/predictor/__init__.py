@@ -128,7 +128,7 @@ class Predictor:
         return self._scores(X)
 
     def predict(self, X: object) -> Array:
-        """Each row's most probable class, or a regressor's prediction.
+        """Each row's class, as in the output `label`, or a regressor's prediction.
 
         Parameters
         ----------

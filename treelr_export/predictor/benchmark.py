@@ -279,7 +279,7 @@ def _pool(proto: onnx.ModelProto, X: object, header: bool | None, n_rows: int) -
     """The rows that batches are taken from, and a phrase that says where they came from."""
     signature, rng = Signature.of(proto), np.random.default_rng(0)
     if X is not None:
-        rows = sample_of(X, header).rows(columns_of(proto), signature.named)
+        rows = sample_of(X, header).rows(columns_of(proto), signature.named, 0.0)
         rows, origin = rows[np.resize(rng.permutation(len(rows)), n_rows)], "taken from your data"
     elif entries := golden_entries(proto):
         rows = to_rows([entry["cells"] for entry in entries], names=signature.names, text=signature.text)

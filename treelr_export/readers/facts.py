@@ -14,6 +14,7 @@ Until then it is a `Question`, and nothing is exported.
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from treelr_export.errors import TreeLRError
@@ -70,12 +71,12 @@ class OpenQuestions(TreeLRError):
 
     ends_with_call = True
 
-    def __init__(self, questions: Sequence[Question], can_prove: bool = True) -> None:
-        self.questions, self.can_prove = tuple(questions), can_prove
-        super().__init__(self.text(python_call))
+    def __init__(self, questions: Sequence[Question], can_prove: bool = True, call: str = "to_onnx(model") -> None:
+        self.questions, self.can_prove, self.call = tuple(questions), can_prove, call
+        super().__init__(self.text(partial(python_call, call)))
 
     def __reduce__(self) -> tuple[type["OpenQuestions"], tuple[object, ...]]:
-        return OpenQuestions, (self.questions, self.can_prove)
+        return OpenQuestions, (self.questions, self.can_prove, self.call)
 
     def text(self, spell_call: Callable[[Mapping[str, object]], str]) -> str:
         """The message, with calls as `spell_call` writes them from the options to add."""
@@ -105,12 +106,12 @@ def flags(options: Mapping[str, object]) -> str:
     return shlex.join(words)
 
 
-def python_call(options: Mapping[str, object]) -> str:
-    arguments = ["model"]
+def python_call(start: str, options: Mapping[str, object]) -> str:
+    arguments = [start]
     for option, value in options.items():
         spelled = {"data": "X=rows", "expect": "expect=scores"}.get(option, f"{option}={value!r}")
         arguments.append(spelled.replace("=nan", "=float('nan')"))
-    return f"to_onnx({', '.join(arguments)})"
+    return f"{', '.join(arguments)})"
 
 
 def _first_answers(questions: Sequence[Question]) -> dict[str, object]:

@@ -12,7 +12,9 @@ import numpy as np
 from treelr_export.data.column_names import numbered
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.data.model_rows import read_rows
+from treelr_export.data.parquet import ParquetFile
 from treelr_export.data.scores import read_scores
+from treelr_export.data.source import TableSource
 from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Dtype
@@ -26,22 +28,19 @@ from treelr_export.readers.source import Ensemble, Source
 class Sample:
     """The user's rows. They are read on demand, since a model's columns are known only once it has been read."""
 
-    rows: Callable[[Sequence[Column], bool], Rows]  # every row, with these columns; by name if the flag is set
+    # Every row, with these columns; by name if the flag is set; and with this value for an absent sparse entry.
+    rows: Callable[[Sequence[Column], bool, float], Rows]
     sparse: bool = False
     names: tuple[str, ...] | None = None  # the table's header
     dtype: Dtype | None = None  # the type that scikit-learn's steps compute in, where every numeric column agrees
     in_memory: bool = False  # so the container and dtype are those that the user's code passes
-    stored_zeros: bool = False  # in a sparse matrix, where XGBoost tells them from absent entries
+    stored_zeros: bool = False  # in sparse rows, where XGBoost tells them from absent entries
     integer_array: bool = False
     given: Any = None  # the rows in the user's container, if they are in memory
 
     def rows_for(self, source: Source) -> Rows:
-        rows = self.rows(source.scorer.columns, source.named)
-        if not self.stored_zeros or source.absent != "missing" or self.given is None:
-            return rows
-        stored, numbers = self.given.tocoo(), np.full_like(rows.numbers, np.nan)
-        numbers[stored.row, stored.col] = rows.numbers[stored.row, stored.col]
-        return Rows(numbers, rows.text)
+        absent = np.nan if self.stored_zeros and source.absent == "missing" else 0.0
+        return self.rows(source.scorer.columns, source.named, absent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,13 +111,18 @@ def read_options(
     missing: float | None = None,
     trust: bool | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
+    first_index: int | None = None,
     dtype: Dtype | None = None,
     rounds: str | int | None = None,
     threshold: float | None = None,
     ignore: str | Iterable[str] = (),
 ) -> ReadOptions:
-    """`X` and `expect` may each be in memory or a path."""
-    expected = None if expect is None else _expected_scores(expect, X, header)
+    """`X` and `expect` may each be in memory or on disk."""
+    if _is_on_disk(X):
+        X = TableSource.of(X, encoding, first_index)  # once, as standard input cannot be read again
+        encoding = X.encoding
+    expected = None if expect is None else _expected_scores(expect, X, header, encoding)
     if dtype not in (None, *get_args(Dtype)):
         raise TreeLRError(f"dtype is {dtype!r}, but it must be 'float32' or 'float64'.")
     if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
@@ -149,25 +153,29 @@ def _rounds(rounds: str | int | None) -> Rounds | None:
 
 
 def sample_of(X: Any, header: bool | None = None) -> Sample:
+    on_disk = _is_on_disk(X)
+    X = TableSource.of(X) if on_disk else X
+
     @cache
-    def read(columns: tuple[Column, ...], named: bool) -> Rows:
-        if is_path(X):
-            rows = read_rows(X, columns, named, header=header)
+    def read(columns: tuple[Column, ...], named: bool, absent: float) -> Rows:
+        if on_disk:
+            rows = read_rows(X, columns, named, header=header, absent=absent)
         else:
             text = [column.name for column in columns if column.is_text]
-            rows = to_rows(X, names=[column.name for column in columns], text=text, named=named)
+            rows = to_rows(X, names=[column.name for column in columns], text=text, named=named, absent=absent)
         if not len(rows):
-            raise TreeLRError(f"{X if is_path(X) else 'The data'} holds no rows. Give some rows, or none at all.")
+            raise TreeLRError(f"{X if on_disk else 'The data'} holds no rows. Give some rows, or none at all.")
         return rows
 
-    def rows(columns: Sequence[Column], named: bool) -> Rows:
-        return read(tuple(columns), named)
+    def rows(columns: Sequence[Column], named: bool, absent: float) -> Rows:
+        return read(tuple(columns), named, absent)
 
-    if is_path(X):
+    if on_disk:
         table = open_table(X, header=header)
         header_names = tuple(name for name in table.names if name not in table.fillers) if table.has_header else None
-        types = next(table.batches()).schema.types if table.dialect is None else []  # text has no float type
-        return Sample(rows, names=header_names, dtype=_float_type(types))
+        is_parquet = isinstance(table.parts[0].stored, ParquetFile)  # text has no float type
+        dtype = _float_type(next(table.batches()).schema.types) if is_parquet else None
+        return Sample(rows, sparse=table.is_sparse, names=header_names, dtype=dtype, stored_zeros=table.stores_zeros)
     names = getattr(X, "column_names", None) if hasattr(X, "num_rows") else getattr(X, "columns", None)
     is_array = isinstance(X, np.ndarray) or is_sparse(X)
     dtypes = [X.dtype] if is_array else X.schema.types if hasattr(X, "num_rows") else list(getattr(X, "dtypes", ()))
@@ -187,11 +195,17 @@ def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _expected_scores(expect: Any, X: Any, header: bool | None) -> Array:
+def _is_on_disk(X: object) -> bool:
+    return (
+        isinstance(X, TableSource) or is_path(X) or (isinstance(X, list | tuple) and bool(X) and all(map(is_path, X)))
+    )
+
+
+def _expected_scores(expect: Any, X: Any, header: bool | None, encoding: str | None) -> Array:
     if X is None:
         raise TreeLRError("--expect holds scores, but not the rows that they belong to. Pass those with --data.")
     if is_path(expect):
-        return read_scores(expect, n_rows=_count_rows(X, header))
+        return read_scores(expect, n_rows=_count_rows(X, header), encoding=encoding)
     try:
         scores = np.asarray(expect)
         return scores if scores.dtype == np.float32 else scores.astype(np.float64)
@@ -200,7 +214,7 @@ def _expected_scores(expect: Any, X: Any, header: bool | None) -> Array:
 
 
 def _count_rows(X: Any, header: bool | None) -> int:
-    if not is_path(X):
+    if not isinstance(X, TableSource):
         return int(X.shape[0]) if hasattr(X, "shape") else len(X)
     table = open_table(X, header=header)
     return sum(len(batch) for batch in table.batches(table.names[:1], text=table.names[:1]))

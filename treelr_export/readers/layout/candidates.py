@@ -198,7 +198,7 @@ def _sample_values(sample: Sample, inputs: InputColumns) -> dict[str, list[str]]
     """The first values of every column that could be an input, as text."""
     names = list(sample.names) if inputs.named and sample.names else inputs.names
     try:
-        rows = sample.rows([Column(name, ()) for name in names], inputs.named)[:1000]
+        rows = sample.rows([Column(name, ()) for name in names], inputs.named, 0.0)[:1000]
     except TreeLRError:
         return {}
     tokens = names if inputs.named else _tokens(inputs)

@@ -171,7 +171,7 @@ def _likeliest_first(choices: Sequence[Candidate], parts: Parts, options: ReadOp
     topics = {finding.topic for finding in source.findings}
     values: dict[str, list[object]] = {}
     if "missing" in topics and options.missing is None and sample is not None:
-        numbers = sample.rows(source.scorer.columns, source.named).numbers[:10_000]
+        numbers = sample.rows(source.scorer.columns, source.named, 0.0).numbers[:10_000]
         distinct, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
         common = distinct[np.argsort(-counts, kind="stable")[:_N_COMMON_VALUES]].tolist()
         values["missing"] = list(dict.fromkeys([np.nan, 0.0, *common, *distinct[:1].tolist(), *distinct[-1:].tolist()]))

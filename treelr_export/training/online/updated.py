@@ -41,10 +41,10 @@ class UpdatedModel:
         }
         self.sample_rows: dict[str, tuple[Array, Array]] = {}
 
-        def recorded(columns: Sequence[Column], named: bool) -> Rows:
+        def recorded(columns: Sequence[Column], named: bool, absent: float) -> Rows:
             assert sample is not None
-            rows = sample.rows(columns, named)
-            self.sample_rows[_key(columns, named)] = rows.numbers, rows.text
+            rows = sample.rows(columns, named, absent)
+            self.sample_rows[_key(columns, named, absent)] = rows.numbers, rows.text
             return rows
 
         options = replace(options, sample=sample and replace(sample, rows=recorded))
@@ -120,11 +120,12 @@ class UpdatedModel:
         source = read_model(self.parts, options)
         return options.with_sample_names(source) if self.version > 1 else source
 
-    def _saved_rows(self, columns: Sequence[Column], named: bool) -> Rows:
-        if (key := _key(columns, named)) not in self.sample_rows:
+    def _saved_rows(self, columns: Sequence[Column], named: bool, absent: float) -> Rows:
+        if (key := _key(columns, named, absent)) not in self.sample_rows:
             raise TreeLRError("The sample saved with the model does not have these columns.")
         return Rows(*self.sample_rows[key])
 
 
-def _key(columns: Sequence[Column], named: bool) -> str:
-    return repr((named, [(column.name, column.is_text) for column in columns]))
+def _key(columns: Sequence[Column], named: bool, absent: float) -> str:
+    key = repr((named, [(column.name, column.is_text) for column in columns]))
+    return key if absent == 0 else f"{key}, absent={absent}"
