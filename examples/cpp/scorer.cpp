@@ -17,7 +17,7 @@ namespace {
 using nlohmann::json;
 using Names = std::vector<std::string>;
 
-constexpr int kFormatVersion = 1, kGoldenVersion = 1;
+constexpr int kFormatVersion = 2, kGoldenVersion = 1;
 
 // Never destroyed, so that it outlives every Scorer, including one held in a static.
 Ort::Env& environment() {

@@ -25,7 +25,7 @@ import java.util.Set;
 
 /** One loaded file, checked against its golden rows. */
 final class Model implements AutoCloseable {
-  private static final int FORMAT_VERSION = 1;
+  private static final int FORMAT_VERSION = 2;
   private static final int GOLDEN_VERSION = 1;
   private static final OrtEnvironment ENV = OrtEnvironment.getEnvironment();
   // Given a heap array, onnxruntime allocates native memory on each call, which only a garbage collection frees.
