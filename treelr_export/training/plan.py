@@ -9,7 +9,6 @@ import numpy as np
 from treelr_export.model.arrays import Array, Floats, Ints, offsets
 from treelr_export.model.scorer import CategoryTerm, Term
 from treelr_export.training.boosting import BoosterParams
-from treelr_export.training.drift import lasting_shift
 from treelr_export.training.encoding import encode_rows
 from treelr_export.training.fitted import BLOCK_ROWS, Fitted, Member
 from treelr_export.training.linear import Coefficients, DesignColumns, DesignMatrix, solve
@@ -127,8 +126,6 @@ def _fit_plan(plan: Plan, trees: Sequence[FittedTrees], problem: Problem, progre
         category_terms, _, leaf_weights = head.columns(head_rows).terms(solution.weights)
         terms = _merge_category_terms([*terms, *category_terms])
         bias = bias + solution.bias
-        if problem.timed:
-            bias = bias + lasting_shift(head_rows.target, offset + solution.margins(design))
         if head.use_leaves:
             members = _add_leaf_weights(members, leaf_weights)
 
