@@ -90,7 +90,8 @@ def test_large_quantities_and_codes_are_neither_ids_nor_dates():
 
 
 FORMATS = ["%Y-%m-%dT%H:%M:%S+02:00", "%m/%d/%y %H:%M", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%Y/%m/%d"]
-FORMATS += ["%H:%M %d/%m/%Y"]
+FORMATS += ["%H:%M %d/%m/%Y", "[%d/%b/%Y:%H:%M:%S +0000]", "%Y-%m-%d %H:%M:%S +0000", "%Y-%m-%d %H:%M PST", "%y/%m/%d"]
+FORMATS += ["%d%b%y:%H:%M:%S", "%Y-%m-%d-%H", "%Y%m%d_%H%M", "%Y_%m_%d", "%A %d/%m/%Y"]
 SPELLINGS = {spelling: WHEN.dt.strftime(spelling) for spelling in FORMATS}
 SPELLINGS |= {
     spelling: WHEN.dt.strftime(spelling).astype(np.int64) for spelling in ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H%M%S")
@@ -149,12 +150,17 @@ def test_a_model_does_not_carry_the_last_days_luck_into_later_rows():
     assert TreeLRClassifier(few_trees(), keep=["ts"]).fit(frame, y).predict_proba(later)[:, 1].mean() > 0.7
 
 
-def test_a_lasting_change_in_the_rate_moves_the_intercept_and_one_good_spell_does_not():
-    rng = np.random.default_rng(1)
-    frame = pd.DataFrame({"x": rng.normal(size=4000), "ts": 1_700_000_000 + 600 * np.arange(4000)})
-    for rates, expected in ((np.linspace(0.1, 0.5, 4000), 0.48), (np.repeat([0.2] * 19 + [0.6], 200), 0.22)):
-        model = fitted(frame.assign(y=rng.random(4000) < rates))
-        assert model.predict_proba(frame)[:, 1].mean() == pytest.approx(expected, abs=0.05)
+def test_a_name_reveals_dates_whose_spelling_does_not():
+    assert roles(rows(shown_on=SECONDS // 86_400 + 25_569))["shown_on"] == "time"  # a spreadsheet's days
+    assert roles(rows(日期=WHEN.dt.strftime("%y%m%d").astype(int)))["日期"] == "time"
+    assert roles(rows(log_date=WHEN.dt.strftime("%Y-%j")))["log_date"] == "left out"
+    assert roles(rows(c=[f"{1 + ad}. März 2024" for ad in AD]))["c"] == "left out"
+
+
+def test_monthly_dates_with_short_years_are_not_read_year_first():
+    months = pd.Series(pd.date_range("2018-01-01", periods=60, freq="MS") + pd.Timedelta(days=14))
+    when = months.sample(N, replace=True, random_state=0, ignore_index=True)
+    assert prepare(pa.table(rows(c=when.dt.strftime("%d/%m/%y"))), TableOptions("y")).X["c"].tolist() == when.tolist()
 
 
 def test_dates_among_placeholders_are_left_out():

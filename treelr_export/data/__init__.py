@@ -13,7 +13,8 @@ delimited     CSV and TSV: bytes to columns of text
 parquet       Parquet, and partition columns
 json_lines    JSON Lines
 libsvm        LibSVM text
-cells         columns of text to numbers, timestamps and categories, whichever format they came from
+cells         columns of text to numbers and categories, whichever format they came from
+times         columns of text to timestamps
 model_rows    a table file as a model's input `Rows`
 model_files   recognising a saved model, and the default name of its ONNX file
 scores        the file of expected scores that `--expect` names

@@ -1,11 +1,10 @@
-"""Convert columns of text to numbers, timestamps and categories, and infer which of these a column holds.
+"""Convert columns of text to numbers and categories, and infer which of these a column holds.
 
 Arrow's cast parses every number. The patterns here first remove what it does not accept: thousands separators,
 currency signs and accounting negatives. Types are inferred from all rows, where Arrow's streaming reader uses only
 its first block, and reads the ID 007 as 7.
 """
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,10 +13,9 @@ from typing import Literal, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treelr_export.data.values import MISSING
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Floats, Ints
-from treelr_export.model.categories import KnownCategories
+from treelr_export.model.categories import MISSING, KnownCategories
 
 Cells: TypeAlias = pa.StringArray
 DecimalMark: TypeAlias = Literal[".", ","]
@@ -27,9 +25,6 @@ _DIGIT_SEPARATORS = " '\u00a0\u202f\u2019"  # between groups of three digits
 _CURRENCY = "$€£¥"
 _BOOLEAN = r"(?i)^(true|false)$"
 _INTEGER = r"^[+-]?\d+$"
-_YEAR_LAST = r"^(?P<first>\d{1,2})[./-] ?(?P<second>\d{1,2})[./-] ?(?P<year>\d{4}|\d{2})\b"
-_HAS_YEAR = r"\d{4}|\d[ -][A-Za-z]{3,9}[ -]\d\d"  # without one, a parser would fill in today's date
-_DATE_ADVICE = "Write dates as 2024-01-31 or 2024-01-31 17:45:00."
 
 
 def _number_pattern(decimal: str, group: str) -> str:
@@ -207,54 +202,3 @@ class TypeInference:
                 "it is missing, or declare the column an ID column."
             )
         return pa.string()
-
-
-class TimeTypeInference(TypeInference):
-    """Also infers whether the day or the month comes first. Plain numbers, such as epoch seconds, stay numbers."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._has_dates = self._day_first = self._month_first = False
-        self._ambiguous_date = ""  # describes the first date whose day and month could be swapped
-
-    def update(self, cells: Cells, location: CellLocation) -> None:
-        super().update(cells, location)
-        cells = trimmed(cells)
-        self._has_dates |= any_true(pc.invert(is_number(cells)))
-        parts = pc.extract_regex(cells, _YEAR_LAST)
-        first, second = (pc.struct_field(parts, name).cast(pa.int64()) for name in ("first", "second"))
-        self._day_first |= any_true(pc.greater(first, 12))
-        self._month_first |= any_true(pc.greater(second, 12))
-        differ = pc.not_equal(first, second)
-        if not self._ambiguous_date and any_true(differ):
-            self._ambiguous_date = location.describe_first(cells, differ)
-
-    def dtype(self) -> pa.DataType:
-        if not self._has_dates:
-            return pa.int64() if self._all_integers else pa.float64()
-        if self._ambiguous_date and self._day_first == self._month_first:
-            raise TreeLRError(
-                f"{self._ambiguous_date}, and the column does not settle whether day or month is first. {_DATE_ADVICE}"
-            )
-        return pa.timestamp("us")
-
-    def to_times(self, cells: Cells, location: CellLocation) -> pa.TimestampArray:
-        """Timestamps; those with a time zone are converted to UTC."""
-        import pandas as pd
-
-        cells = trimmed(cells)
-        distinct = pc.unique(cells).drop_null()
-        strings = pd.Series(distinct.to_pylist(), dtype=object)
-        times = pd.to_datetime(strings, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
-        year_last = matches(distinct, _YEAR_LAST).to_numpy(zero_copy_only=False)
-        has_year = matches(distinct, _HAS_YEAR).to_numpy(zero_copy_only=False)
-        other_format = times.isna() & has_year & ~year_last
-        for subset, day_first in ((year_last, self._day_first), (other_format, False)):
-            with warnings.catch_warnings(action="ignore"):
-                parsed = pd.to_datetime(strings[subset], format="mixed", dayfirst=day_first, utc=True, errors="coerce")
-            times[subset] = parsed.dt.as_unit("us")
-        result = pa.array(times.dt.tz_localize(None), pa.timestamp("us")).take(pc.index_in(cells, distinct))
-        invalid = pc.or_(pc.and_(result.is_null(), cells.is_valid()), is_number(cells))
-        if any_true(invalid):
-            raise TreeLRError(f"{location.describe_first(cells, invalid)}, which is not a date. {_DATE_ADVICE}")
-        return result

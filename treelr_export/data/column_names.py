@@ -59,6 +59,11 @@ def find_columns(wanted: Sequence[str], available: Sequence[str]) -> list[int]:
     return [index for index in indices if index is not None]
 
 
+def split_lists(lists: Sequence[str], available: Sequence[str]) -> list[str]:
+    """The names in lists such as `a,b`. The name of a column that holds a comma stays whole."""
+    return [name for text in lists for name in (text.split(",") if search([text], available) == [None] else [text])]
+
+
 def model_columns(wanted: Sequence[str], available: Sequence[str], *, named: bool) -> list[int]:
     """The index of each model column: by name, or by position if one side has no names and the counts are equal."""
     if named and tuple(available) != numbered(len(available)):

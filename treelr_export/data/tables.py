@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export.data import cells
-from treelr_export.data.cells import TimeTypeInference, TypeInference
-from treelr_export.data.column_names import find_columns, search
+from treelr_export.data.cells import TypeInference
+from treelr_export.data.column_names import find_columns, split_lists
 from treelr_export.data.delimited import DelimitedFile, EmptyRows
 from treelr_export.data.dialect import Dialect
 from treelr_export.data.libsvm import LibsvmFile, index_of
@@ -21,6 +21,7 @@ from treelr_export.data.parts import Part, open_parts, table_columns
 from treelr_export.data.source import TableLike, TableSource
 from treelr_export.data.stored import Request, RowBlock
 from treelr_export.data.stored import reading as reading
+from treelr_export.data.times import TimeTypeInference
 from treelr_export.errors import TreeLRError
 
 FractionCallback: TypeAlias = Callable[[float], None]  # called with the fraction done, from 0 to 1
@@ -89,13 +90,9 @@ class TableFile:
         with reading(self.path):
             return [self.names[index] for index in find_columns(list(names), self.names)]
 
-    def find_listed(self, lists: Iterable[str]) -> list[str]:
-        """As `find`, for lists such as `a,b`. A name that holds a comma is found whole."""
-        with reading(self.path):
-            names = [
-                name for text in lists for name in ([text] if search([text], self.names) != [None] else text.split(","))
-            ]
-        return list(dict.fromkeys(self.find(names)))
+    def find_listed(self, lists: Sequence[str]) -> list[str]:
+        """As `find`, for lists such as `a,b`."""
+        return list(dict.fromkeys(self.find(split_lists(lists, self.names))))
 
     def read(self, columns: Sequence[str] | None = None, **options: Any) -> pa.Table:
         """The whole table. The options are those of `batches`."""

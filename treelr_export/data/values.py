@@ -13,7 +13,6 @@ import numpy as np
 from treelr_export.data.column_names import listed
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
-from treelr_export.model.categories import MISSING as MISSING
 from treelr_export.model.categories import KnownCategories
 
 NUMERIC_KINDS = "fiub"

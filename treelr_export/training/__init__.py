@@ -1,6 +1,7 @@
 """Train GBDT+LR models. Start at `estimators`, whose `fit` runs the second and third lines below.
 
 - The command: `dataset` (with `target` and `leaks`) reads a table, `run` trains and saves, and `demo` shows it all.
+- Columns: `roles` tells IDs (`ids`) and times (`dates`, `row_time`) from features, by values and `name_hints`.
 - Fitting: `features` turns X into a `problem`, `search` chooses a `plan` by validation, and `fitting` runs the two.
 - The parts of a model: `encoding` for categories, `boosting` or `user_trees`, `linear`, and their `blend`.
 - The result: `fitted` is what a pickle holds, and `convert` folds it into a `Scorer` for export.

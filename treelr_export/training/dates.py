@@ -5,10 +5,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treelr_export.data.cells import CellLocation, TimeTypeInference
+from treelr_export.data.cells import CellLocation, Cells, matches
+from treelr_export.data.times import TimeTypeInference, respelled
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Ints
-from treelr_export.training.name_hints import DATE_WORDS, names_a_quantity, names_a_time, names_an_id, words
+from treelr_export.training.name_hints import names_a_date, names_a_quantity, names_a_time, names_an_id, words
 from treelr_export.training.problem import TrainingError
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -21,9 +22,10 @@ _SPELLINGS = (
     rf"{_DAY}[./-] ?{_DAY}[./-] ?{_YEAR}",
     rf"{_DAY}[/-]{_DAY}[/-]\d\d|[0-3]\d\.[0-3]\d\.\d\d|{_MONTH}/{_YEAR}",  # 1.2.10 is a version
     rf"(?:[a-z]{{3,9}},? )?(?:{_ORDINAL}\.?[ /-]?)?{MONTH_NAME}[ ,/-]*{_ORDINAL}(?:[/-]\d+)?",
+    rf"{_DAY}-{MONTH_NAME}$|{_DAY}\.? (?:de )?\pL{{3,10}}\.? (?:de )?{_YEAR}$",  # no year, or another language
 )
-_DATE = rf"(?i)^(?:\d\d?:[\d:]+ (?:[ap]m )?)?(?:{'|'.join(_SPELLINGS)})(?:[ T,:_]|$)"
-_NO_DATE = r"\D*$|.*\b(?:0000|0001|9999)\b(?:[-/.]\d\d[-/.]|$)"  # such as "unknown" or 9999-12-31
+_DATE = rf"(?i)^(?:{'|'.join(_SPELLINGS)})(?:[ T,:_]|$)"
+_NO_DATE = r"\D*$|(?:.*[^\w+])?(?:0000|0001|9999)\b(?:[-/.]\d\d[-/.]|$)"  # such as "unknown" or 9999-12-31
 _MIN_DATE_FRACTION = 0.9  # of the values; the rest count as missing
 _SAMPLE_ROWS = 1000
 # Dates written as one integer, by their number of digits. The formats of the second table need a name such as "date".
@@ -32,6 +34,7 @@ _NAMED_DIGIT_FORMATS = {6: ["%Y%m", "%y%m%d"], 8: ["%m%d%Y", "%d%m%Y"]}
 _EPOCH_SECONDS = (9.4e8, 2.2e9)  # the years 2000 to 2039
 _NAMED_EPOCH_SECONDS = (3e8, 4.1e9)  # 1980 to 2099
 _MIN_SERIAL_DAY = 10_000  # spreadsheets count days from 1900, and databases from 1970
+_SPREADSHEET_DAYS = (32_874, 51_136)  # 1990 to 2039
 
 
 def read_dates(values: pd.Series, name: str) -> pd.Series | None:
@@ -56,8 +59,13 @@ def read_dates(values: pd.Series, name: str) -> pd.Series | None:
         plain = values if values.dtype.kind == "M" else values.astype(object)
         return pd.to_datetime(plain, utc=True, errors="coerce").dt.tz_localize(None)
     if kind == "string" and not sample.str.fullmatch(r"\s*[0-9]+(\.[0-9]*)?\s*").all():
-        is_date = sample.str.strip().str.match(_DATE)[~sample.str.match(_NO_DATE)]
-        return _from_text(values, name) if len(is_date) and _mostly_dates(is_date, len(sample), name) else None
+        filled = sample[~sample.str.match(_NO_DATE)]
+        if not len(filled) or not (names_a_time(name) or len(filled) >= len(sample) / 5):
+            return None  # placeholders, such as "never", may fill only a column that is named as a time
+        if _date_cells(filled).null_count <= len(filled) * (1 - _MIN_DATE_FRACTION):
+            return _from_text(values, name)
+        is_unknown_spelling = names_a_date(name) and filled.str.count(r"\d+").min() >= 2
+        return pd.Series(np.nan, values.index) if is_unknown_spelling else None
     if kind not in ("string", "integer", "floating", "mixed-integer-float", "decimal"):
         return None
     if not names_a_time(name) and (names_an_id(name) or names_a_quantity(name) or sample.astype(float).max() < 1e7):
@@ -91,17 +99,16 @@ def time_order(values: pd.Series, name: str) -> Ints:
     return np.asarray(values.argsort(kind="stable"), np.int64)
 
 
-def _mostly_dates(is_date: pd.Series, n_values: int, name: str) -> bool:
-    """`is_date` leaves out placeholders, such as "never". They may fill a column that is named as a time."""
-    return bool(is_date.mean() >= _MIN_DATE_FRACTION and (names_a_time(name) or len(is_date) >= n_values / 5))
+def _date_cells(values: pd.Series | pd.Index) -> Cells:
+    """Null where a value is not spelled as a date. A zone such as PST is dropped, since only the order matters."""
+    cells = respelled(pa.array([str(value) for value in values], pa.string()))
+    cells = pc.replace_substring_regex(cells, r"(\d|[AP]M) [A-Z]{2,3}T$", r"\1")
+    return pc.if_else(matches(cells, _DATE), cells, None)
 
 
 def _from_text(values: pd.Series, name: str) -> pd.Series:
     codes, distinct = pd.factorize(values)
-    cells = pc.utf8_trim_whitespace(pa.array([str(value) for value in distinct], pa.string()))
-    cells = pc.if_else(pc.match_substring_regex(cells, _DATE), cells, None)
-    cells = pc.replace_substring_regex(cells, r"^(\d\d?:[\d:]+(?: [APap][Mm])?) (.*)", r"\2 \1")
-    cells = pc.replace_substring_regex(cells, r"^(\d{4})[年년] ?(\d+)[月월] ?(\d+)[日일].*", r"\1-\2-\3")
+    cells = _date_cells(distinct)
     location = CellLocation(name, np.arange(len(cells)))
 
     def parsed(cells: pa.Array) -> tuple[pd.Series, bool]:
@@ -136,10 +143,12 @@ def _from_numbers(numbers: pd.Series, name: str) -> pd.Series | None:
             if (times := read(positive, is_named)) is not None:
                 return times
     # Times on some other scale, such as a spreadsheet's days or the seconds since a log began.
-    name_words = words(name)
-    if is_named and name_words[-1] in DATE_WORDS and numbers.abs().median() >= _MIN_SERIAL_DAY:
+    last_word = "".join(words(name)[-1:])
+    if names_a_date(name) and numbers.abs().median() >= _MIN_SERIAL_DAY:
         return numbers
-    is_clock = is_named and (name_words[-1] in DATE_WORDS | {"ts", "dt"} or name_words == ["time"])
+    if is_named and last_word in ("at", "on", "dt", "day") and positive.dropna().between(*_SPREADSHEET_DAYS).all():
+        return positive if positive.count() else None
+    is_clock = names_a_date(name) or (is_named and (last_word in ("ts", "dt") or words(name) == ["time"]))
     return numbers if is_clock and numbers.nunique() > 2 and is_sorted(numbers) else None
 
 

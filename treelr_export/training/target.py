@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from treelr_export.data.column_names import listed
-from treelr_export.data.values import MISSING
 from treelr_export.model.arrays import Array, Ints
+from treelr_export.model.categories import MISSING
 from treelr_export.training.problem import Task, TrainingError
 
 TaskOption: TypeAlias = Literal["classification", "regression"]
