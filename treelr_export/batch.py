@@ -15,7 +15,7 @@ from treelr_export.data.model_rows import stream_rows
 from treelr_export.data.source import TableLike, TableSource
 from treelr_export.data.tables import FractionCallback, ReadAs, open_table
 from treelr_export.data.writer import writing_table
-from treelr_export.errors import names_arguments
+from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.graph.metadata import ModelLike, columns_of, load_model
 from treelr_export.graph.outputs import specs_of
 from treelr_export.predictor import Predictor
@@ -130,6 +130,12 @@ def score_file(
     source = TableSource.of(rows, encoding, first_index)
     hints = [*predictor.signature.names, *keep, *(name for names in keep for name in names.split(","))]
     table = open_table(source, header=header, hints=hints, empty_rows="keep" if score_empty_rows else "refuse")
+    if table.stores_zeros and predictor.signature.source.get("stored_zero") == "unclear":
+        raise TreeLRError(
+            f"{source} has entries of value 0. XGBoost reads those as values, but this file reads every 0 as missing, "
+            "since the model was fitted on sparse rows. If those stored no zeros, remove these entries. Otherwise "
+            "export the model again with --missing nan."
+        )
     keep = table.find_listed(keep)
     beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
     blocks = stream_rows(

@@ -105,3 +105,9 @@ def test_libsvm_scores_as_the_library_scores_the_sparse_matrix(model, predict):
         scores, _ = predict(graph, "rows", "--first-index", str(first_index))
         np.testing.assert_allclose(scores["prediction"], model.predict(inner), atol=1e-5)
     assert "run from 0 to 4, but the model reads 4" in predict(graph, "rows", text="1 0:1 4:1\n")[1]
+
+
+def test_a_zero_entry_is_refused_where_the_file_reads_zero_as_missing(predict):
+    X = csr_matrix([[0.0, 1], [2, 0], [-1, 3], [0, 0]])
+    graph = to_onnx(XGBRegressor(n_estimators=2, n_jobs=1).fit(X, [1, 2, 3, 4]), X)
+    assert "has entries of value 0" in predict(graph, "rows", text="1 0:0 1:1\n")[1]

@@ -308,7 +308,7 @@ def _gather(
 def _checked_text(text: _PandasColumn, name: str, first_row: int, known: KnownCategories | None) -> _PlainValues:
     if known and known.read_as_nan:
         texts = text.array.categories if hasattr(text.array, "categories") else _decoded(text.values)
-        refuse_lost_category(np.asarray(text.array.isna()), texts, name, first_row, known)
+        refuse_lost_category(np.asarray(text.array.isna()), np.asarray(texts), name, first_row, known)
     return text.values
 
 

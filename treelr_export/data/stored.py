@@ -124,7 +124,7 @@ def read_head(file: SourceFile, n_bytes: int) -> tuple[str, bool]:
     whole = len(head) < n_bytes
     text = codecs.getincrementaldecoder("utf-8")().decode(head, whole)
     if "\0" in text:
-        raise TreeLRError(wrong_encoding(file.encoding or "utf-8"))
+        raise TreeLRError(f"{wrong_encoding(file.encoding or 'utf-8')} If the encoding is right, remove its NUL bytes.")
     return text, whole
 
 

@@ -81,7 +81,7 @@ class KnownCategories:
         booleans = self._index(lambda category: _trimmed(category).title() if _is_boolean(category) else None)
         for word, digit in (("False", "0"), ("True", "1")):
             words, digits = self._fits(word, booleans), self._fits(digit, self._by_number)
-            index[word], index[digit] = list(words or digits), list(digits or words)
+            index[word], index[digit] = [*words, *digits], list(digits or words)  # Arrow reads 1 beside TRUE as True
         return {value: fits for value, fits in index.items() if fits and fits != [value]}
 
     def is_ambiguous(self, value: str) -> bool:
