@@ -63,7 +63,7 @@ def test_text_scores_alike_however_a_table_stores_it(n_rows, plain):
 def test_an_absent_sparse_entry_is_what_the_library_takes_it_for(library):
     X = numbers(0, 400, 4, zeros=0.3)
     model, rows = fitted(library, X, 2), sparse.csr_matrix(X)
-    np.testing.assert_allclose(Predictor(to_onnx(model)).predict_proba(rows), model.predict_proba(rows), atol=1e-6)
+    np.testing.assert_allclose(Predictor(to_onnx(model, X)).predict_proba(rows), model.predict_proba(rows), atol=1e-6)
 
 
 def test_sparse_rows_are_refused_where_the_parts_would_read_them_differently():
@@ -115,7 +115,7 @@ def test_inspect_names_the_reference_of_the_parity_check(tmp_path, capsys):
 
 def test_other_files_are_refused_by_name(tmp_path):
     proto = graph(random_scorer(0))
-    newer = proto.SerializeToString().replace(b'"version": 1', b'"version": 2')
+    newer = proto.SerializeToString().replace(b'"version": 1', b'"version": 9')
     for content, message in ((b"", "not written by"), (newer[:999], "cut off"), (newer, "Upgrade treelr-export")):
         (tmp_path / "m.onnx").write_bytes(content)
         with pytest.raises(TreeLRError, match=f"m.onnx.*{message}"):

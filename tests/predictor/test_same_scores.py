@@ -148,7 +148,7 @@ def test_a_random_table_scores_alike_or_is_refused(seed, tmp_path, monkeypatch):
             assert name != "predict"
             continue
         # A null is always missing, so a category such as NA is gone once another program has stored it as one.
-        stores_nulls = re.match("Arrow|pandas.*Parquet|pandas, .*, dicts|pandas, Arrow, list", name)
+        stores_nulls = re.match("Arrow|pandas.*Parquet|pandas, .*, dicts|pandas, Arrow, (list|ndarray)", name)
         rows = ~could_be_null if stores_nulls else slice(None)
         np.testing.assert_allclose(scores[rows], expected[rows], atol=1e-5, err_msg=name)
 

@@ -150,7 +150,7 @@ def test_partial_fit_moves_the_head_and_fit_forgets_it():
     X, y = clicks(3000)
     model = TreeLRClassifier(few_trees(), head="l2", online_rate=0.05).fit(X[:390], y[:390])
     before = model.predict_proba(X)
-    model.partial_fit(X[390:], y[390:] | (X["device"][390:] == "phone"))
+    model.partial_fit(X[390:], y[390:] | (X["device"][390:] == "phone"), force=True)
     assert model.predict_proba(X)[:, 1].mean() > 2 * before[:, 1].mean()
     np.testing.assert_array_equal(model.fit(X[:390], y[:390]).predict_proba(X), before)
 
