@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ScoredFile:
-    """The result of `score_file`, which has an example. It prints as a report, and `to_dict()` gives it for JSON.
+    """The result of `score_file`. It prints as a report, and `to_dict()` gives it for JSON.
 
     Attributes
     ----------
@@ -39,6 +39,15 @@ class ScoredFile:
         As `Predictor.engine`.
     n_escaped : int
         How many cells gained an apostrophe, because a spreadsheet would run them as formulas. 0 for Parquet.
+
+    Examples
+    --------
+    >>> result = ScoredFile("scores.csv", n_rows=2, columns=("id", "prediction"), engine="kernel")
+    >>> print(result)
+    Scored 2 rows into scores.csv (engine: kernel)
+    Columns: id, prediction
+    >>> result.to_dict()["n_rows"]
+    2
     """
 
     output: str
@@ -48,6 +57,13 @@ class ScoredFile:
     n_escaped: int = 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert to what `predict --json` prints.
+
+        Returns
+        -------
+        dict
+            The attributes.
+        """
         return asdict(self)
 
     def __str__(self) -> str:

@@ -130,12 +130,32 @@ def columns_of(proto: ModelProto) -> tuple[Column, ...]:
 
 @dataclass(frozen=True)
 class Tensor:
-    """One input or output of a file."""
+    """One input or output of a file.
+
+    Attributes
+    ----------
+    name : str
+        Its name in the graph.
+    dtype : str
+        The type of its elements, such as "float32" or "string".
+    shape : tuple
+        Its dimensions, with "N" for the number of rows.
+    columns : tuple
+        The names of an input's columns, or the classes of `probabilities`. Empty for other outputs.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from treelr_export import Predictor, to_onnx
+    >>> onnx = to_onnx(DecisionTreeRegressor().fit([[0], [1]], [2.5, 4.5]))
+    >>> Predictor(onnx).signature.input_tensors
+    (Tensor(name='X', dtype='float32', shape=('N', 1), columns=('x0',)),)
+    """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...]
-    columns: tuple[ClassLabel, ...]  # the names of an input's columns, or the classes of `probabilities`
+    columns: tuple[ClassLabel, ...]
 
     @classmethod
     def of(cls, value: ValueInfoProto, columns: Mapping[str, Any]) -> "Tensor":
@@ -186,6 +206,8 @@ class Signature:
     >>> signature = Predictor(to_onnx(model)).signature
     >>> signature.dtype, signature.classes, signature.outputs
     ('float32', ('no', 'yes'), ('probabilities', 'label'))
+    >>> signature.to_dict()["inputs"][0]["name"]
+    'X'
     """
 
     names: tuple[str, ...]
@@ -257,7 +279,13 @@ class Signature:
         return fields
 
     def to_dict(self) -> dict[str, Any]:
-        """The inputs and outputs, as `--json` prints them."""
+        """Convert to the part of a `--json` report that describes the graph.
+
+        Returns
+        -------
+        dict
+            `inputs` and `outputs`, each a list of tensors as dicts, and `decision`.
+        """
         return {
             "inputs": list(map(asdict, self.input_tensors)),
             "outputs": list(map(asdict, self.output_tensors)),

@@ -51,6 +51,15 @@ class Timing:
         Throughput, from the mean time of a call.
     n_calls : int
         How many calls were timed.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from treelr_export import benchmark, to_onnx
+    >>> onnx = to_onnx(DecisionTreeRegressor().fit([[0], [1]], [2.5, 4.5]))
+    >>> timing = benchmark(onnx, batches=[16], seconds=0.001).timings[0]
+    >>> timing.engine, timing.batch, timing.p50_us <= timing.p99_us
+    ('stock', 16, True)
     """
 
     engine: str
@@ -63,7 +72,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """The result of `benchmark`, which has an example. It prints as a table, and `to_dict()` gives it for JSON.
+    """The result of `benchmark`. It prints as a table, and `to_dict()` gives it for JSON.
 
     Attributes
     ----------
@@ -79,6 +88,18 @@ class Benchmark:
         Where the scored rows came from.
     notes : tuple of str
         Why an engine was left out, if one was.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from treelr_export import benchmark, to_onnx
+    >>> onnx = to_onnx(DecisionTreeRegressor().fit([[0], [1]], [2.5, 4.5]))
+    >>> result = benchmark(onnx, batches=[16], seconds=0.001)
+    >>> print(result)
+    Engine Batch p50 p99 Rows/s Against stock
+    stock 16 ...
+    >>> result.to_dict()["timings"][0]["batch"]
+    16
     """
 
     timings: tuple[Timing, ...]
@@ -119,6 +140,13 @@ class Benchmark:
         ] + [f"(p50 from Python; {self.conditions()})"]
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert to what `bench --json` prints.
+
+        Returns
+        -------
+        dict
+            The attributes, with each timing as a dict.
+        """
         return asdict(self)
 
 
