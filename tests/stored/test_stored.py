@@ -66,11 +66,13 @@ def test_a_stored_model_goes_on_learning_as_it_would_have(name, tmp_path):
         np.testing.assert_allclose(scores(model, name), SCORES[f"{name}_again"], atol=1e-6)
 
 
-def test_a_stored_estimator_can_be_updated(tmp_path):
-    rows, output = tmp_path / "rows.csv", tmp_path / "again.pkl"
-    COLUMNS["model"].assign(click=np.arange(len(ROWS)) % 2).to_csv(rows, index=False)
-    assert run(["update", str(FOLDER / "model.pkl"), str(rows), "--target", "click", "-o", str(output), "--force"]) == 0
-    assert load_models([output]).online_.n_rows == load_models([FOLDER / "model.pkl"]).online_.n_rows + len(ROWS)
+@pytest.mark.parametrize("name", ["model", "drifted"])
+def test_a_stored_estimator_can_be_updated(name, tmp_path):
+    stored, rows, output = FOLDER / f"{name}.pkl", tmp_path / "rows.csv", tmp_path / "again.pkl"
+    X, before = COLUMNS[name], load_models([stored])
+    X.assign(click=before.classes_[np.arange(len(X)) % 2]).to_csv(rows, index=False)
+    assert run(["update", str(stored), str(rows), "--target", "click", "-o", str(output), "--force"]) == 0
+    assert load_models([output]).online_.n_rows == before.online_.n_rows + len(X)
 
 
 def test_a_stored_predictor_scores_as_it_did():

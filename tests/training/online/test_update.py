@@ -343,6 +343,7 @@ class OwnModel:
         return (self.predict_proba(X)[:, 1] >= 0.25).astype(int)
 
 
+@pytest.mark.filterwarnings("ignore:X has feature names")
 def test_what_a_users_code_showed_is_kept_where_that_code_is_not_run():
     X, y = clicks(0, 1000)
     X = X[["price", "hour"]]
