@@ -45,4 +45,5 @@ def test_predictors_score_in_a_child_and_a_grandchild_and_let_them_exit(tmp_path
     onnx.save(to_onnx(model, plain=True), tmp_path / "plain.onnx")
     X.to_pickle(tmp_path / "rows.pkl")
     np.save(tmp_path / "expected.npy", model.predict_proba(X))
-    subprocess.run([sys.executable, "-c", FORKS], cwd=tmp_path, check=True, timeout=120)
+    env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", FORKS], cwd=tmp_path, env=env, check=True, timeout=120)

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
+# Importing onnxruntime 1.32 starts a telemetry thread, and a forked child hangs or aborts at exit as it waits for it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 Pool = TypeVar("Pool")
 
 
