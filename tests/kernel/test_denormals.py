@@ -113,7 +113,7 @@ def write_library_cases(folder):
     expected = {}
     for name, model in models.items():
         with tensor_form_from_64_rows():
-            proto = to_onnx(model.fit(X, y), plain=name == "missing")
+            proto = to_onnx(model.fit(X, y), missing=getattr(model, "missing", None), plain=name == "missing")
         onnx.save(proto, folder / f"{name}.onnx")
         np.save(folder / f"{name}.npy", X.astype(Signature.of(proto).dtype))
         expected[name] = model.predict_proba(X)

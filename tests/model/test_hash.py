@@ -8,7 +8,7 @@ from tests.model.trees import scorer_of, stump
 from treelr_export.model.columns import Column
 from treelr_export.model.hash import model_hash
 from treelr_export.model.link import Affine, Branches, Interpolate, Log
-from treelr_export.model.scorer import CategoryTerm, NumberTerm
+from treelr_export.model.scorer import CategoryTerm, Decision, NumberTerm
 
 
 def full_scorer():
@@ -24,7 +24,8 @@ def full_scorer():
         "complement",
     )
     scorer = scorer_of(stump(), stump(sets={0: np.array([1.0, 2.0])}), terms=terms)
-    return replace(scorer, columns=(Column("a"), Column("b", ("x", "y"))), link=link, classes=(0, 1))
+    columns = Column("a"), Column("b", ("x", "y"))
+    return replace(scorer, columns=columns, link=link, classes=(0, 1), decision=Decision(0.3))
 
 
 def single_changes(value, path="scorer"):

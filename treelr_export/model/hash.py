@@ -23,7 +23,7 @@ class _Exact(NamedTuple):
 
 
 def model_hash(scorer: Scorer) -> str:
-    """SHA-256 in hex of the columns, trees, bias, link, classes, input type and terms."""
+    """SHA-256 in hex of the columns, trees, bias, link, classes, input type, terms, decision threshold and rounding."""
     digest = hashlib.sha256()
     for chunk in _chunks(_scorer(scorer)):
         digest.update(len(chunk).to_bytes(8, "little"))
@@ -53,6 +53,7 @@ def _scorer(scorer: Scorer) -> list[object]:
         scorer.dtype,
         tuple(map(_term, scorer.terms)),
         [] if scorer.decision is None else ["Decision", *scorer.decision],
+        ["Float32Sums"] if scorer.float32_sums else [],
     ]
 
 

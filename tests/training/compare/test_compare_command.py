@@ -81,7 +81,7 @@ def test_a_binary_table_over_time_gives_json_and_a_page_that_keeps_text_as_text(
     assert len(ids) == len(set(ids))
     assert {value for name, value in shown.attributes if name.endswith("href")} <= {f"#{name}" for name in ids}
     assert not any("mathdefault" in text for text in shown.texts)
-    assert page.is_report(tmp_path / "report.html")
+    assert page.is_report(tmp_path / "report.html", "y") and not page.is_report(tmp_path / "report.html", "day")
 
 
 @pytest.mark.filterwarnings("error")
