@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from .render import Flag
 
 Models = Annotated[list[Path], Parameter(name="MODEL", help="The saved model: one file, or one for each of its parts.")]
-Data = Annotated[Path | None, Parameter(help="A table of your own rows: CSV, TSV or Parquet.")]
 SampleRows = Annotated[
     list[str] | None,
     Parameter(

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from treelr_export.data.source import TableSource
+from treelr_export.data.source import STANDARD_INPUT, TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
-from .options import Data, Expect, Header, Ignore, Layout, Missing, Rounds, Threshold, Trust
+from .options import Expect, Header, Ignore, Layout, Missing, Rounds, Threshold, Trust
 from .render import Flag, Json, progress, show
 from .table_options import Encoding, FirstIndex
 
@@ -22,14 +22,14 @@ def update(
     *,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     onnx: Path | None = None,
-    target: str | None = None,
+    target: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     learner: Learner | None = None,
     rate: float | Literal["auto"] | None = None,
     max_labels: int | None = None,
     negative_rate: float = 1.0,
     force: Flag = False,
     dtype: Literal["float32", "float64"] | None = None,
-    data: Data = None,
+    data: str | None = None,
     expect: Expect = None,
     layout: Layout = None,
     missing: Missing = None,
@@ -54,7 +54,7 @@ def update(
     onnx
         The graph to write. The default is the output with the ending .onnx.
     target
-        The column of labels. The default is the one that the model last learned from, or else `click`.
+        The column of labels; -1 is the last. The default is the one that the model last learned from, or else `click`.
     learner
         A learning-rate schedule for SGD, or Bayesian online probit regression. The default is the model's, or
         per-coordinate.
@@ -70,6 +70,8 @@ def update(
     dtype
         The type that your code gives the model, and so that of the input X. The default is that of the graph being
         replaced, or else the model's own.
+    data
+        The rows that --expect scores: a file, a quoted glob or a folder, in any format that the new rows may have.
     """
     from treelr_export.data.model_files import default_output, holds_model
     from treelr_export.data.overwrite import Kind, check_output
@@ -81,15 +83,19 @@ def update(
     graph = onnx or default_output(output)
     if output.suffix.lower() == ".onnx" or os.path.realpath(output) == os.path.realpath(graph):
         raise TreeLRError(f"-o names the updated pickle, so {output} will not do. Name the graph with --onnx.")
-    check_output(output, Kind.PICKLE, [*rows.inputs, data, expect])
-    check_output(graph, Kind.ONNX, [*models, *rows.inputs, data, expect])
+    if data == STANDARD_INPUT and STANDARD_INPUT in files:
+        raise TreeLRError("Standard input can be read only once. Name a file for --data or for the new rows.")
+    sample = TableSource.of(data, encoding, first_index) if data else None
+    inputs = [*rows.inputs, *(sample.inputs if sample else ()), expect]
+    check_output(output, Kind.PICKLE, inputs)
+    check_output(graph, Kind.ONNX, [*models, *inputs])
 
     with progress("Loading", total=1) as report:
         from treelr_export.readers.options import read_options
         from treelr_export.training.online import update as updating
 
         options = read_options(
-            data,
+            sample,
             expect=expect,
             layout=layout,
             missing=missing,

@@ -14,7 +14,7 @@ from treelr_export._format import counted, listing
 from treelr_export.data.model_rows import stream_rows
 from treelr_export.data.source import TableLike, TableSource
 from treelr_export.data.tables import FractionCallback, ReadAs, open_table
-from treelr_export.data.writer import writing_table
+from treelr_export.data.writer import escape_notice, writing_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.graph.metadata import ModelLike, columns_of, load_model
 from treelr_export.graph.outputs import specs_of
@@ -69,12 +69,7 @@ class ScoredFile:
     def __str__(self) -> str:
         rows = counted(self.n_rows, "row")
         report = f"Scored {rows} into {self.output} (engine: {self.engine})\nColumns: {listing(self.columns, 12)}"
-        if self.n_escaped:
-            report += (
-                f"\nChanged: {counted(self.n_escaped, 'cell')} gained a leading apostrophe, since a spreadsheet "
-                "would run such text as a formula. Write a .parquet file to keep it as it is."
-            )
-        return report
+        return f"{report}\nChanged: {escape_notice(self.n_escaped)}" if self.n_escaped else report
 
 
 @names_arguments()

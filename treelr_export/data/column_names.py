@@ -59,6 +59,11 @@ def find_columns(wanted: Sequence[str], available: Sequence[str]) -> list[int]:
     return [index for index in indices if index is not None]
 
 
+def name_of(option: str, available: Sequence[str]) -> str:
+    """The column that an option names. `-1` is the last, unless a column has that name."""
+    return available[-1] if option == "-1" and option not in available else option
+
+
 def split_lists(lists: Sequence[str], available: Sequence[str]) -> list[str]:
     """The names in lists such as `a,b`. The name of a column that holds a comma stays whole."""
     return [name for text in lists for name in (text.split(",") if search([text], available) == [None] else [text])]

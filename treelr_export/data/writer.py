@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from treelr_export._format import counted
 from treelr_export.data.atomic import replacing
 from treelr_export.data.cells import Cells, any_true, matches
 from treelr_export.data.overwrite import Kind, check_output
@@ -140,6 +141,14 @@ def _escape_formulas(cells: Cells) -> tuple[Cells, int]:
         return cells, 0
     runs = pc.and_not(_is_formula(cells), matches(cells, _NO_FORMULA))
     return pc.if_else(runs, pc.binary_join_element_wise("'", cells, ""), cells), runs.true_count
+
+
+def escape_notice(n_cells: int) -> str:
+    """What a report says of the cells that `_escape_formulas` changed."""
+    return (
+        f"{counted(n_cells, 'cell')} gained a leading apostrophe, since a spreadsheet would run such text as a "
+        "formula. Write a .parquet file to keep it as it is."
+    )
 
 
 def unescape_formulas(cells: Cells) -> Cells:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from sklearn.base import BaseEstimator
 
 from treelr_export._format import listing
-from treelr_export.data.column_names import find_columns, listed, numbered, split_lists
+from treelr_export.data.column_names import find_columns, listed, name_of, numbered, split_lists
 from treelr_export.data.source import TableLike
 from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
@@ -53,7 +53,7 @@ class TableOptions:
         def find(option: str, wanted: tuple[str, ...]) -> tuple[str, ...]:
             try:
                 parts = wanted if option in ("target", "time") else split_lists(wanted, names)
-                parts = [names[-1] if part == "-1" and part not in names else part for part in parts]
+                parts = [name_of(part, names) for part in parts]
                 return tuple(dict.fromkeys(names[index] for index in find_columns(parts, names)))
             except TreeLRError as error:
                 message = f"--{option}: {error.message}"

@@ -61,7 +61,7 @@ def test_every_impression_and_click_is_accounted_for(capsys):
     assert {name[2:]: n for name, n in report.items() if name.startswith("n_")} == {
         **{"impressions": 9, "labelled": 5, "held": 2, "duplicate_impressions": 1, "impressions_without_id": 1},
         **{"clicks": 6, "joined_clicks": 1, "held_clicks": 1, "late_clicks": 1, "early_clicks": 1},
-        **{"unmatched_clicks": 1, "duplicate_clicks": 1},
+        **{"unmatched_clicks": 1, "duplicate_clicks": 1, "escaped": 0},
     }
     assert report["click_coverage"] == 0.25
 
@@ -196,6 +196,13 @@ def test_every_csv_cell_comes_out_as_it_went_in_through_a_held_file(tmp_path):
     typed = pd.read_parquet("b.parquet")
     assert typed["price"].tolist() == [1000, 2] and typed["note"].tolist() == ["NA", "5%"]
     assert typed["time"].dt.day.tolist() == [1, 13]
+
+
+def test_the_report_counts_the_cells_that_a_csv_output_changes(tmp_path):
+    (tmp_path / "shown.csv").write_text(IMPRESSIONS.replace(",b\n", ",@b\n"))
+    assert "1 cell gained a leading apostrophe" in str(join("shown.csv", "clicks.csv", "out.csv", window="10m"))
+    assert "apostrophe" not in str(join("shown.csv", "clicks.csv", "out.parquet", window="10m"))
+    assert "@b" in pd.read_parquet("out.parquet")["site"].tolist()
 
 
 def test_logs_in_several_files_and_another_encoding_with_a_list_of_ids(tmp_path, monkeypatch, capsys):

@@ -24,7 +24,7 @@ from xgboost import XGBClassifier
 from tests.training.online.killed_updates import COMMAND
 from tests.training.online.plain_learner import PlainLearner, examples, link
 from tests.training.online.streams import clicks, three_classes, trained, users_parts
-from treelr_export import to_onnx
+from treelr_export import TreeLRError, to_onnx
 from treelr_export.export.pipeline import GraphOptions, export_model
 from treelr_export.predictor import Predictor
 from treelr_export.readers.facts import Question
@@ -112,6 +112,22 @@ def test_labels_are_matched_to_the_models_classes_whatever_their_order_in_the_fi
     np.testing.assert_allclose(Predictor("model.onnx").predict_proba(X), expected, atol=1e-5)
 
 
+def test_partial_fit_reads_labels_as_update_does_from_the_last_column_of_a_file_with_no_header():
+    X, y = clicks(0, 1000)
+    model = clone(trained()).set_params(online_rate=0.05).fit(X, np.where(y, "yes", "no"))
+    Path("model.pkl").write_bytes(pickle.dumps(model))
+    X, y = clicks(1, 400)
+    expected = copy.deepcopy(model).partial_fit(X, np.where(y, "yes", "no")).predict_proba(X)
+    save("new.csv", X, np.where(y, " Yes.", " No."), header=False)
+
+    assert run([*COMMAND, "--target", "-1"]) == 0
+
+    assert np.array_equal(load("model.pkl").predict_proba(X), expected)
+    assert np.array_equal(model.partial_fit(X, pd.read_csv("new.csv", header=None)[3]).predict_proba(X), expected)
+    with pytest.raises(TreeLRError, match="holds 'maybe', but the model's classes are 'no', 'yes'"):
+        model.partial_fit(X[:1], ["maybe"])
+
+
 def test_a_users_own_parts_are_updated_and_the_graph_keeps_its_interface(capsys):
     for name, part in zip(("trees", "encoder", "lr"), users_parts(), strict=True):
         Path(f"{name}.pkl").write_bytes(pickle.dumps(part))
@@ -139,13 +155,14 @@ def test_a_layout_that_was_proved_once_need_not_be_proved_again():
     by_hand = np.eye(16)[trees.apply(X)[:, :, 0].astype(int) - 1].reshape(len(X), -1)
     head = copy.deepcopy(head).fit(by_hand, y)
     Path("parts.pkl").write_bytes(pickle.dumps((trees, head)))
-    X[:200].to_csv("sample.csv", index=False)
+    X[:200].assign(city="北京").to_csv("sample-1.csv", index=False, encoding="gb18030")
     pd.DataFrame({"p": head.predict_proba(by_hand[:200])[:, 1]}).to_csv("scores.csv", index=False)
     save("a.csv", *clicks(1, 500))
     save("b.csv", *clicks(2, 500))
 
     assert run(["update", "parts.pkl", "a.csv", "-o", "new.pkl"]) == 2
-    assert run(["update", "parts.pkl", "a.csv", "-o", "new.pkl", "--data", "sample.csv", "--expect", "scores.csv"]) == 0
+    proof = ["--data", "sample-*.csv", "--expect", "scores.csv", "--encoding", "gb18030"]
+    assert run(["update", "parts.pkl", "a.csv", "-o", "new.pkl", *proof]) == 0
     assert run(["update", "new.pkl", "b.csv", "-o", "new.pkl"]) == 0
 
     assert np.abs(Predictor("new.onnx").predict_proba(X) - head.predict_proba(by_hand)).mean() < 0.03

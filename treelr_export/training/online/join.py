@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from treelr_export.data.column_names import loosely
 from treelr_export.data.source import TableLike
-from treelr_export.data.writer import writing_table
+from treelr_export.data.writer import escape_notice, writing_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.training.online.carried import CarriedColumns, reordered
 from treelr_export.training.online.event_logs import (
@@ -95,6 +95,7 @@ class Join:
     n_early_clicks: int
     n_unmatched_clicks: int
     n_duplicate_clicks: int
+    n_escaped: int = 0  # cells of the labelled impressions that gained an apostrophe
 
     @property
     def click_coverage(self) -> float | None:
@@ -125,6 +126,8 @@ class Join:
         }
         if self.n_impressions_without_id:
             lines["Left out"] = f"{self.n_impressions_without_id:,} impressions with no ID"
+        if self.n_escaped:
+            lines["Changed"] = escape_notice(self.n_escaped)
         return "\n".join(f"{name:<15} {line}" for name, line in lines.items())
 
 
@@ -173,7 +176,8 @@ def join(
     with ExitStack() as stack:
         inputs = [path for log in (*logs, click_log) for path in log.table.source.inputs]
         write_held = stack.enter_context(writing_table(held, inputs=inputs)) if held else None
-        write = stack.enter_context(writing_table(output, inputs=inputs))
+        n_escaped: list[int] = []
+        write = stack.enter_context(writing_table(output, inputs=inputs, on_escape=n_escaped.append))
         database, folder = stack.enter_context(_database())
         progress("Reading")
         _load(database, impression_log, click_log, held_log)
@@ -202,7 +206,7 @@ def join(
                 if rows[impression_log.time].type == pa.string():
                     rows = rows.append_column(HELD_TIME, outcomes["time"])
                 write_held(rows.slice(n_labelled))
-    return result
+    return replace(result, n_escaped=sum(n_escaped))
 
 
 @contextmanager

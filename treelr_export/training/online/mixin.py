@@ -4,7 +4,6 @@ import copy
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length, column_or_1d
 
@@ -15,6 +14,7 @@ from treelr_export.training.features import checked_weights
 from treelr_export.training.fitted import Fitted
 from treelr_export.training.online.learners import AUTO
 from treelr_export.training.problem import TrainingError
+from treelr_export.training.target import class_indices
 
 
 class PartialFitMixin:
@@ -48,7 +48,7 @@ class PartialFitMixin:
         X : array-like or table of shape (n_rows, n_columns)
             As for `predict_proba`. The rows are learned in order.
         y : array-like of shape (n_rows,)
-            Labels from `classes_`.
+            Labels from `classes_`, spelled in any way that `update` accepts, such as " Yes" for "yes".
         classes : array-like, optional
             If given, it must equal the classes of the first rows, since the trees learn from those.
         sample_weight : array-like of shape (n_rows,), optional
@@ -84,12 +84,7 @@ class PartialFitMixin:
             return cast(Self, cast(Any, self).fit(X, y, sample_weight))
         rows, labels = self._to_rows(X, self._to_source().scorer.columns), column_or_1d(y, warn=True)
         check_consistent_length(rows.numbers, labels)
-        indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
-        if len(unknown := np.flatnonzero(indices < 0)):
-            raise TrainingError(
-                f"Row {unknown[0]} has the class {labels.tolist()[unknown[0]]!r}, but the model knows "
-                f"{known.tolist()}. Call fit to add a class."
-            )
+        indices = class_indices(labels, known)
         weights = np.ones(len(labels)) if sample_weight is None else checked_weights(sample_weight, len(labels))
         self._learn(rows, indices, weights, force=force)
         return self

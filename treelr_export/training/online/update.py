@@ -13,7 +13,7 @@ import pandas as pd
 
 from treelr_export._format import counted, listing, table, titled
 from treelr_export.data.atomic import replacing
-from treelr_export.data.column_names import listed, search
+from treelr_export.data.column_names import listed, name_of, search
 from treelr_export.data.frames import to_frame
 from treelr_export.data.model_files import default_output
 from treelr_export.data.overwrite import Kind, check_output
@@ -224,6 +224,7 @@ def _target_column(file: TableFile, scorer: Scorer, target: str | None) -> str:
     """A LibSVM line's label, the stated target, or else the column that `join` writes by default."""
     if file.is_sparse:
         return "label"
+    target = target and name_of(target, file.names)
     if target and search([target], [column.name for column in scorer.columns]) != [None]:
         raise TreeLRError(f"The model reads column {target!r}, so it cannot be the target. Check --target.")
     name = target or "click"
