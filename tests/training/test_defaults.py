@@ -157,6 +157,12 @@ def test_a_name_reveals_dates_whose_spelling_does_not():
     assert roles(rows(c=[f"{1 + ad}. März 2024" for ad in AD]))["c"] == "left out"
 
 
+def test_a_spreadsheets_times_and_those_with_no_year_are_not_features():
+    assert roles(rows(event_time=SECONDS / 86_400 + 25_569))["event_time"] == "time"
+    assert roles(rows(c=WHEN.dt.strftime("%m/%d %H:%M")))["c"] in ("time", "left out")
+    assert roles(rows(departure_time=WHEN.dt.strftime("%H:%M")))["departure_time"] == "text"
+
+
 def test_monthly_dates_with_short_years_are_not_read_year_first():
     months = pd.Series(pd.date_range("2018-01-01", periods=60, freq="MS") + pd.Timedelta(days=14))
     when = months.sample(N, replace=True, random_state=0, ignore_index=True)

@@ -19,7 +19,7 @@ _ORDINAL = r"\d{1,4}(?:st|nd|rd|th)?"
 _SPELLINGS = (
     rf"{_YEAR}[-/. ] ?{_MONTH}[-/. ] ?{_DAY}\.?|{_YEAR}[年년] ?{_MONTH}[月월](?: ?{_DAY}[日일].*)?",
     rf"{_YEAR}(?:[-/](?:0[1-9]|1[0-2])|-?q[1-4]|-w\d\d|\d{{4}}[t ]\d\d[\d:]*z?)",
-    rf"{_DAY}[./-] ?{_DAY}[./-] ?{_YEAR}",
+    rf"{_DAY}[./-] ?{_DAY}[./-] ?{_YEAR}|{_DAY}[./-]{_DAY}\.? \d\d?:\d\d[\d:.]*",  # or no year, but a time of day
     rf"{_DAY}[/-]{_DAY}[/-]\d\d|[0-3]\d\.[0-3]\d\.\d\d|{_MONTH}/{_YEAR}",  # 1.2.10 is a version
     rf"(?:[a-z]{{3,9}},? )?(?:{_ORDINAL}\.?[ /-]?)?{MONTH_NAME}[ ,/-]*{_ORDINAL}(?:[/-]\d+)?",
     rf"{_DAY}-{MONTH_NAME}$|{_DAY}\.? (?:de )?\pL{{3,10}}\.? (?:de )?{_YEAR}$",  # no year, or another language
@@ -146,7 +146,8 @@ def _from_numbers(numbers: pd.Series, name: str) -> pd.Series | None:
     last_word = "".join(words(name)[-1:])
     if names_a_date(name) and numbers.abs().median() >= _MIN_SERIAL_DAY:
         return numbers
-    if is_named and last_word in ("at", "on", "dt", "day") and positive.dropna().between(*_SPREADSHEET_DAYS).all():
+    names_a_moment = is_named and last_word in ("at", "on", "dt", "day", "time", "ts")
+    if names_a_moment and positive.dropna().between(*_SPREADSHEET_DAYS).all():
         return positive if positive.count() else None
     is_clock = names_a_date(name) or (is_named and (last_word in ("ts", "dt") or words(name) == ["time"]))
     return numbers if is_clock and numbers.nunique() > 2 and is_sorted(numbers) else None
