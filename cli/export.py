@@ -31,6 +31,7 @@ def export(
     leaves: Flag = False,
     margin: Flag = False,
     plain: Flag = False,
+    int_ids: Flag = False,
     golden: bool = True,
     trust: Trust = False,
     header: Header = None,
@@ -52,6 +53,8 @@ def export(
         Add an output with the scores before the link function.
     plain
         Write standard operators only, for runtimes other than onnxruntime.
+    int_ids
+        Take columns whose categories are all integers in an int64 input X_int, which is faster than text.
     golden
         Keep generated rows and their scores in the file, for a service to check at start-up.
     """
@@ -73,7 +76,7 @@ def export(
         check_output(path, Kind.ONNX, [*models, *(rows.inputs if rows else ()), expect])
         advice = f"Choose another name with -o, or replace it with -o {shlex.quote(str(path))}."
         on_read = None if output else partial(check_default_graph, path, models, advice=advice)
-        graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
+        graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden, int_ids)
         options = read_options(
             rows,
             expect=expect,

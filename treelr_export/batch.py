@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export._format import counted, listing
-from treelr_export.data.model_rows import stream_rows
+from treelr_export.data.model_rows import first_row_of, stream_batches
 from treelr_export.data.source import TableLike, TableSource
-from treelr_export.data.tables import FractionCallback, ReadAs, open_table
+from treelr_export.data.tables import FractionCallback, ReadAs, open_table, reading
 from treelr_export.data.writer import escape_notice, writing_table
 from treelr_export.errors import TreeLRError, names_arguments
-from treelr_export.graph.metadata import ModelLike, columns_of, load_model
+from treelr_export.graph.metadata import ModelLike
 from treelr_export.graph.outputs import specs_of
 from treelr_export.predictor import Predictor
 
@@ -136,8 +136,7 @@ def score_file(
     >>> result.n_rows
     2
     """
-    proto = load_model(model)
-    predictor = Predictor(proto, threads)
+    predictor = Predictor(model, threads)
     source = TableSource.of(rows, encoding, first_index)
     hints = [*predictor.signature.names, *keep, *(name for names in keep for name in names.split(","))]
     table = open_table(source, header=header, hints=hints, empty_rows="keep" if score_empty_rows else "refuse")
@@ -149,13 +148,9 @@ def score_file(
         )
     keep = table.find_listed(keep)
     beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
-    blocks = stream_rows(
-        table,
-        columns_of(proto),
-        named=predictor.signature.named,
-        beside=beside,
-        ids=predictor._category_ids,
-        absent=predictor._absent_value,
+    reader = predictor._engine.reader
+    blocks = stream_batches(
+        table, reader.columns, named=predictor.signature.named, beside=beside, absent=reader.absent_value
     )
     inputs = [*source.inputs, model] if isinstance(model, str | os.PathLike) else source.inputs
     n_rows = n_escaped = 0
@@ -166,7 +161,9 @@ def score_file(
 
     with writing_table(output, inputs=inputs, on_escape=count_escaped) as write, closing(_read_ahead(blocks)) as ahead:
         for block_rows, kept in ahead:
-            columns = dict(zip(keep, kept.columns, strict=True)) | score_columns(predictor, block_rows, beside=keep)
+            with reading(kept.file):
+                scores = score_columns(predictor, block_rows, beside=keep, first_row=first_row_of(kept))
+            columns = dict(zip(keep, kept.columns, strict=True)) | scores
             write(pa.RecordBatch.from_pydict(columns))
             n_rows += len(block_rows)
             if progress:
@@ -174,9 +171,11 @@ def score_file(
     return ScoredFile(os.fspath(output), n_rows, tuple(columns), predictor.engine, n_escaped)
 
 
-def score_columns(predictor: Predictor, X: object, *, beside: Collection[str] = ()) -> dict[str, pa.Array]:
+def score_columns(
+    predictor: Predictor, X: object, *, beside: Collection[str] = (), first_row: int = 0
+) -> dict[str, pa.Array]:
     """Every output as flat Arrow columns. A name that is also in `beside` gains the prefix `predicted_`."""
-    outputs, signature = predictor.run(X), predictor.signature
+    outputs, signature = predictor._engine(X, first_row), predictor.signature
     taken = {name.casefold() for name in beside}
     columns = {}
     for spec in sorted(specs_of(signature), key=lambda spec: spec.columns_last):

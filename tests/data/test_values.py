@@ -10,18 +10,14 @@ from treelr_export.data.frames import to_rows
 from treelr_export.data.values import integer_spelling
 from treelr_export.errors import TreeLRError
 from treelr_export.model import categories
-from treelr_export.model.columns import CategoryIds, Column
+from treelr_export.model.columns import Column
 
 IDS = [f"aB{n}" for n in range(1001)]
 
 
 def read(values, known):
-    """The categories of a column, which must agree with their ids."""
     X = pd.DataFrame({"c": values})
-    strings = to_rows(X, names="c", text="c", columns=[Column("c", tuple(known))]).text[:, 0].tolist()
-    ids = CategoryIds(known, len(known) + 1)
-    assert to_rows(X, names="c", text="c", ids=[ids]).text[:, 0].tolist() == ids(strings).tolist()
-    return strings
+    return to_rows(X, names="c", text="c", columns=[Column("c", tuple(known))]).text[:, 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -126,12 +122,12 @@ def test_text_in_a_numeric_column_is_parsed_as_in_a_file():
 def test_only_distinct_unknown_values_pay_and_an_index_is_built_once(monkeypatch):
     calls, trimmed = [], categories._trimmed
     monkeypatch.setattr(categories, "_trimmed", lambda text: calls.append(text) or trimmed(text))
-    ids = CategoryIds(IDS, len(IDS) + 1)
-    ids.of_text(IDS)
+    known = Column("c", tuple(IDS)).known
+    known.respellings(IDS)
     assert not calls
-    ids.of_text(["new"])
+    known.respellings(["new"])
     calls.clear()
-    ids.of_text([*IDS, *["other"] * 100])
+    known.respellings([*IDS, *["other"] * 100])
     assert calls == ["other"]
 
 

@@ -22,7 +22,7 @@ def tensor_form_wherever_it_can_run(monkeypatch):
     def plan(forest, n_columns, n_margins, dtype):
         return TensorPlan(TensorForm(forest, dtype), 100) if 1 < np.diff(forest.leaf_start).max() <= 256 else None
 
-    monkeypatch.setattr("treelr_export.graph.build.plan_tensor_form", plan)
+    monkeypatch.setattr("treelr_export.graph.operator.plan_tensor_form", plan)
 
 
 def runners(proto):

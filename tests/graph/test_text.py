@@ -20,10 +20,11 @@ def fitted(name, category):
 
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("category", ["🙂", "a\0b"])
-def test_categories_are_stored_once_as_utf8(category, plain):
+def test_categories_are_stored_as_utf8(category, plain):
     model, X = fitted("mood 🙂", category)
     proto = to_onnx(model, plain=plain)
-    (encoder,) = (node for node in proto.graph.node if node.op_type == "LabelEncoder")
+    nodes = proto.graph.node if plain else proto.functions[0].node
+    (encoder,) = (node for node in nodes if node.op_type == "LabelEncoder")
     keys = [key.decode() for attribute in encoder.attribute for key in attribute.strings]
     assert sorted(keys) == sorted(["", "a", "b", category])
     assert Predictor(proto).predict(X).tolist() == ["no", "yes", "no"]

@@ -18,11 +18,11 @@ EXTREMES = [0, 1, 2, 7, 8, 254, 255, 256, 257, 2048, 2**15, 2**16 - 1, 2**16, 2*
 
 
 def damaged(tables, rng):
-    tables, header = tables.copy(), fmt.header_of(tables)
+    tables, header = tables.copy(), fmt.TREES.header_of(tables)
     if rng.random() < 0.03:
         return tables[: rng.integers(len(tables))]
     spans = [(int(header[f"at_{n}"]), int(header[f"n_{n}"]) * dtype.itemsize) for n, dtype in fmt.SECTIONS.items()]
-    spans = [span for span in spans if span[1]] + [(0, fmt.HEADER.itemsize)] * 5
+    spans = [span for span in spans if span[1]] + [(0, fmt.TREES.header.itemsize)] * 5
     for _ in range(rng.integers(1, 4)):
         start, size = spans[rng.integers(len(spans))]
         word = tables[start + rng.integers(size) // 4 * 4 :][:4].view("<u4")
@@ -73,6 +73,6 @@ def test_the_error_names_the_damaged_part():
     tables = pack(scorer.forest, scorer.bias, n_columns=6, dtype="float32")
     with pytest.raises(TreeLRError, match=r"damaged \(format\). Export the model again"):
         Kernel(tables, "float64")
-    tables[fmt.header_of(tables)["at_steps"] + 7] = 255
+    tables[fmt.TREES.header_of(tables)["at_steps"] + 7] = 255
     with pytest.raises(TreeLRError, match=r"damaged \(steps\)"):
         Kernel(tables, "float32")

@@ -45,7 +45,10 @@ def denormals_are_zero():
 @contextmanager
 def tensor_form_from_64_rows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "plan_tensor_form", lambda forest, *rest: TensorPlan(TensorForm(forest, rest[-1]), 64))
+        patch.setattr(
+            "treelr_export.graph.operator.plan_tensor_form",
+            lambda forest, *rest: TensorPlan(TensorForm(forest, rest[-1]), 64),
+        )
         yield
 
 

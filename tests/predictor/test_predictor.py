@@ -93,7 +93,7 @@ def test_an_estimator_is_told_to_be_exported_first():
 def test_a_file_with_tables_of_another_version_runs_on_its_standard_body():
     scorer = random_scorer(0)
     proto, rows = graph(scorer), random_rows(scorer, 20, "f8")
-    proto.graph.node[0].op_type = proto.functions[0].name = "ScoreFloat64V2"
+    proto.graph.node[0].op_type = proto.functions[0].name = "ScoreFloat64V3"
     assert Predictor(proto).engine == "onnxruntime"
     np.testing.assert_array_equal(Predictor(proto).predict(rows), evaluate.scores(scorer, rows)[:, 0])
 

@@ -1,6 +1,7 @@
 """Input data and output tables: from a caller's object or a file to `Rows`, and back.
 
 frames        arrays and data frames in memory, to and from `Rows`; imports no table library
+in_place      a table's columns in the forms that the kernel reads without a copy
 records       rows that each carry their names, such as dicts and named tuples
 values        a column of values in memory to numbers or categories
 column_names  matching a model's column names to a table's

@@ -17,13 +17,19 @@ from treelr_export.data.values import NUMERIC_KINDS, refuse_lost_category, to_fl
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
 from treelr_export.model.categories import KnownCategories
-from treelr_export.model.columns import CategoryIds, Column, Rows, positions
+from treelr_export.model.columns import Column, Rows, positions
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
 _MIN_ROWS_TO_ENCODE = 512  # from this many rows, dictionary encoding an Arrow column saves time
+
+
+class Table(NamedTuple):
+    names: tuple[str, ...]
+    n_rows: int
+    column: Callable[[int], Any]  # from an index to an ndarray, a list, or an array of pandas or pyarrow
 
 
 class _DictionaryEncoded(NamedTuple):
@@ -55,7 +61,6 @@ def to_rows(
     absent: float = 0.0,
     first_row: int = 0,
     columns: Sequence[Column] = (),
-    ids: Sequence[CategoryIds] = (),
 ) -> Rows:
     """Rows for a model that reads the columns `names`, of which those in `text` hold categories.
 
@@ -63,21 +68,20 @@ def to_rows(
     are float64 otherwise; they may be column-major, and may share memory with `X`. `absent` is the value of an entry
     that a sparse matrix does not store, and `first_row` is the number that messages give to the first row.
 
-    With the model's `columns`, each value becomes the category that it spells; see `KnownCategories`. With `ids`, one
-    for each text column, it becomes that category's integer id, so a categorical column is never expanded to strings.
-    With neither, as in training, text stays as it is.
+    With the model's `columns`, each value becomes the category that it spells; see `KnownCategories`. Without them,
+    as in training, text stays as it is.
     """
     if type(X) is not np.ndarray or X.ndim == 1:
         if isinstance(X, Rows):
             return X
-        table = _table(X)
+        table = table_of(X)
         if table is not None:
             available, n_rows, column = table
-            indices = _column_indices(tuple(names), available, named)
+            indices = column_indices(tuple(names), available, named)
             matrix = None if text else _numeric_matrix(X, indices)
             if matrix is not None:
                 return Rows(matrix, np.empty((n_rows, 0), object))
-            return _gather(lambda index: column(indices[index]), n_rows, names, text, first_row, columns, ids)
+            return _gather(lambda index: column(indices[index]), n_rows, names, text, first_row, columns)
         X = read_records(X, tuple(names), named, first_row) if has_records(X) else _array(X, absent, bool(text))
     if X.ndim != 2 or X.shape[1] != len(names):
         one_row = " For a single row, pass [row]." if X.shape == (len(names),) else ""
@@ -86,7 +90,7 @@ def to_rows(
             f"Pass a table, or an array of shape (n_rows, {len(names)}).{one_row}"
         )
     if text or X.dtype.kind not in NUMERIC_KINDS:
-        return _gather(lambda index: X[:, index], len(X), names, text, first_row, columns, ids)
+        return _gather(lambda index: X[:, index], len(X), names, text, first_row, columns)
     return Rows(X if X.dtype == np.float32 else X.astype(np.float64, copy=False), np.empty((len(X), 0), object))
 
 
@@ -104,7 +108,7 @@ def to_frame(columns: Sequence[Column], rows: Rows, *, named: bool = True) -> "p
 
 def has_names(X: object) -> bool:
     """Whether `to_rows` finds column names in `X`."""
-    return _table(X) is not None or has_records(X)
+    return table_of(X) is not None or has_records(X)
 
 
 def is_sparse(X: object) -> bool:
@@ -112,7 +116,7 @@ def is_sparse(X: object) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _column_indices(names: tuple[str, ...], available: tuple[str, ...], named: bool) -> list[int]:
+def column_indices(names: tuple[str, ...], available: tuple[str, ...], named: bool) -> list[int]:
     return model_columns(names, available, named=named)
 
 
@@ -120,12 +124,12 @@ def _is_pandas(X: object) -> bool:
     return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
 
 
-def _table(X: Any) -> tuple[tuple[str, ...], int, Callable[[int], _ColumnValues]] | None:
-    """A table's column names, its row count, and a function from an index to that column. None for other input."""
+def table_of(X: Any) -> Table | None:
+    """None if `X` is not a table of named columns."""
     if _is_pandas(X):
         # The public way makes a Series of each column, which costs more than scoring a small batch.
         array = getattr(X, "_get_column_array", lambda index: X.iloc[:, index].array)
-        return tuple(map(str, X.columns.tolist())), len(X), lambda index: _from_pandas(array(index))
+        return Table(tuple(map(str, X.columns.tolist())), len(X), array)
     if hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):
         import pyarrow as pa
 
@@ -133,16 +137,16 @@ def _table(X: Any) -> tuple[tuple[str, ...], int, Callable[[int], _ColumnValues]
             table = X if isinstance(X, pa.Table | pa.RecordBatch) else pa.table(X)
         except pa.ArrowException as error:
             raise TreeLRError(f"The input is not a table of rows ({error}). Pass a table or a 2-D array.") from error
-        return tuple(table.schema.names), table.num_rows, lambda index: _from_arrow(table.column(index))
+        return Table(tuple(table.schema.names), table.num_rows, table.column)
     if isinstance(X, np.ndarray) and X.dtype.names and X.ndim == 1:
         fields = X.dtype.names
-        return fields, len(X), lambda index: X[fields[index]]
+        return Table(fields, len(X), lambda index: X[fields[index]])
     if isinstance(X, Mapping) and X and all(map(_is_column, X.values())):
         values = list(X.values())
         indexes = [column.index for column in values if hasattr(column, "iloc")]
         if len(set(map(len, values))) > 1 or not all(index.equals(indexes[0]) for index in indexes):
             raise TreeLRError("The dict's columns differ in length or in index. Give each a value for every row.")
-        return tuple(map(str, X)), len(values[0]), lambda index: _from_column(values[index])
+        return Table(tuple(map(str, X)), len(values[0]), lambda index: _unwrapped(values[index]))
     return None
 
 
@@ -152,14 +156,22 @@ def _is_column(values: Any) -> bool:
     )
 
 
-def _from_column(values: Any) -> _ColumnValues:
+def _unwrapped(values: Any) -> Any:
     if hasattr(values, "iloc"):
-        return _from_pandas(values.array)
+        return values.array
     if hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__"):
         import pyarrow as pa
 
-        return _from_arrow(pa.chunked_array(values if hasattr(values, "__arrow_c_stream__") else [values]))
-    return values if isinstance(values, np.ndarray) else np.fromiter(values, object, len(values))
+        return pa.chunked_array(values if hasattr(values, "__arrow_c_stream__") else [values])
+    return values if isinstance(values, np.ndarray | list) else list(values)
+
+
+def _from_column(values: Any) -> _ColumnValues:
+    if isinstance(values, np.ndarray):
+        return values
+    if isinstance(values, list):
+        return np.fromiter(values, object, len(values))
+    return _PandasColumn(_from_extension_array(values), values) if hasattr(values, "isna") else _from_arrow(values)
 
 
 def _numeric_matrix(X: Any, indices: list[int]) -> Array | None:
@@ -171,10 +183,6 @@ def _numeric_matrix(X: Any, indices: list[int]) -> Array | None:
     matrix: Array = X.to_numpy()
     matrix = matrix if matrix.dtype == np.float32 else matrix.astype(np.float64, copy=False)
     return matrix if indices == sorted(indices) else matrix[:, indices]
-
-
-def _from_pandas(array: Any) -> _ColumnValues:
-    return array if type(array) is np.ndarray else _PandasColumn(_from_extension_array(array), array)
 
 
 def _from_extension_array(array: Any) -> _PlainValues:
@@ -273,36 +281,40 @@ def _array(X: Any, absent: float, keep_objects: bool) -> Array:
 
 
 def _gather(
-    column: Callable[[int], _ColumnValues],
+    column: Callable[[int], Any],
     n_rows: int,
     names: Sequence[str],
     text: Collection[str],
     first_row: int,
     columns: Sequence[Column],
-    ids: Sequence[CategoryIds],
 ) -> Rows:
     """Build `Rows` one column at a time."""
     text = set(text)
-    numeric = [to_floats(_decoded(column(i)), name, first_row) for i, name in enumerate(names) if name not in text]
+    numeric = [numbers_of(column(i), name, first_row) for i, name in enumerate(names) if name not in text]
     all_float32 = all(values.dtype == np.float32 for values in numeric)
     numbers = np.empty((n_rows, len(numeric)), np.float32 if all_float32 else np.float64, order="F")
     for position, floats in enumerate(numeric):
         numbers[:, position] = floats
-    text_matrix = np.empty((n_rows, len(names) - len(numeric)), np.int64 if ids else object)
-    text_indices = [index for index, name in enumerate(names) if name in text]
-    for position, index in enumerate(text_indices):
-        values, name = column(index), names[index]
-        known = ids[position].known if ids else columns[index].known if columns else None
-        strings: Collection[str]
-        if isinstance(values, _PandasColumn):
-            values = _checked_text(values, name, first_row, known)
-        if isinstance(values, _DictionaryEncoded):
-            strings = [*values.categories, ""]
-        else:
-            strings = to_strings(values, name, first_row, known)
-        converted = ids[position].of_text(strings) if ids else _respelled(strings, known)
-        text_matrix[:, position] = converted.take(values.codes) if isinstance(values, _DictionaryEncoded) else converted
+    text_matrix = np.empty((n_rows, len(names) - len(numeric)), object)
+    for position, index in enumerate(index for index, name in enumerate(names) if name in text):
+        known = columns[index].known if columns else None
+        text_matrix[:, position] = categories_of(column(index), names[index], first_row, known)
     return Rows(numbers, text_matrix)
+
+
+def numbers_of(column: Any, name: str, first_row: int) -> Array:
+    """One of a `Table`'s columns as numbers of any type, with NaN for a missing value."""
+    return to_floats(_decoded(_from_column(column)), name, first_row)
+
+
+def categories_of(column: Any, name: str, first_row: int, known: KnownCategories | None) -> Array:
+    """One of a `Table`'s columns as an object array of the categories that it spells, with "" for a missing value."""
+    values = _from_column(column)
+    if isinstance(values, _PandasColumn):
+        values = _checked_text(values, name, first_row, known)
+    if isinstance(values, _DictionaryEncoded):
+        return _respelled([*values.categories, ""], known).take(values.codes)
+    return _respelled(to_strings(values, name, first_row, known), known)
 
 
 def _checked_text(text: _PandasColumn, name: str, first_row: int, known: KnownCategories | None) -> _PlainValues:

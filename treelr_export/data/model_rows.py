@@ -13,7 +13,7 @@ from treelr_export.data.source import TableLike
 from treelr_export.data.stored import RowBlock
 from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
-from treelr_export.model.columns import CategoryIds, Column, Rows
+from treelr_export.model.columns import Column, Rows
 
 
 def stream_rows(
@@ -22,10 +22,30 @@ def stream_rows(
     *,
     named: bool = True,
     beside: Sequence[tuple[str, ReadAs]] = (),
-    ids: Sequence[CategoryIds] = (),
     absent: Callable[[], float] | None = None,
 ) -> Iterator[tuple[Rows, RowBlock]]:
-    """Stream the model's rows in constant memory. Each block comes with the `beside` columns, such as a target.
+    """`stream_batches`, with each batch as `Rows`."""
+    names, text = [column.name for column in columns], {column.name for column in columns if column.is_text}
+    for batch, block in stream_batches(table, columns, named=named, beside=beside, absent=absent):
+        with reading(block.file):
+            rows = to_rows(batch, names=names, text=text, columns=columns, first_row=first_row_of(block))
+        yield rows, block
+
+
+def first_row_of(block: RowBlock) -> int:
+    """The number that messages give to a block's first row."""
+    return int(block.rows_in_file[0]) if len(block.rows_in_file) else 1
+
+
+def stream_batches(
+    table: TableFile,
+    columns: Sequence[Column],
+    *,
+    named: bool = True,
+    beside: Sequence[tuple[str, ReadAs]] = (),
+    absent: Callable[[], float] | None = None,
+) -> Iterator[tuple[pa.RecordBatch, RowBlock]]:
+    """Stream the model's columns in constant memory. Each batch comes with the `beside` columns, such as a target.
 
     `absent` gives the value that the model reads for an entry that a sparse file leaves out.
     """
@@ -41,13 +61,9 @@ def stream_rows(
         else:
             names = libsvm.model_names(table.names, len(names), table.source.first_index)
     kinds: list[ReadAs] = [frozenset(column.categories or ()) if column.is_text else "numbers" for column in columns]
-    text = {name for name, column in zip(names, columns, strict=True) if column.is_text}
-    for block in table.blocks([*zip(names, kinds, strict=True), *extra], absent or _refuse_absent):
-        batch = pa.RecordBatch.from_arrays(block.columns[: len(names)], names)
-        first_row = int(block.rows_in_file[0]) if len(batch) else 1
-        with reading(block.file):
-            rows = to_rows(batch, names=names, text=text, columns=columns, ids=ids, first_row=first_row)
-        yield rows, replace(block, columns=block.columns[len(names) :])
+    for block in table.blocks([*zip(names, kinds, strict=True), *extra], absent or _refuse_absent, respell=False):
+        batch = pa.RecordBatch.from_arrays(block.columns[: len(names)], [column.name for column in columns])
+        yield batch, replace(block, columns=block.columns[len(names) :])
 
 
 def _refuse_absent() -> float:

@@ -127,10 +127,13 @@ class TableFile:
             if progress:
                 progress(block.done)
 
-    def blocks(self, wanted: Sequence[tuple[str, ReadAs]], absent: Callable[[], float] = float) -> Iterator[RowBlock]:
+    def blocks(
+        self, wanted: Sequence[tuple[str, ReadAs]], absent: Callable[[], float] = float, *, respell: bool = True
+    ) -> Iterator[RowBlock]:
         """Each wanted column, read as its kind, with the rows' numbers. Names must be as `find` returns them.
 
-        `absent` gives the value of an entry that a sparse file leaves out, and is called only if there is one.
+        `absent` gives the value of an entry that a sparse file leaves out, and is called only if there is one. Without
+        `respell`, a column of a model's categories stays as typed, for a caller that applies that rule itself.
         """
         names = [name for name, _ in wanted]
         request = Request(
@@ -140,6 +143,8 @@ class TableFile:
         )
         inferences = self._infer_types(wanted, request)
         converted_part = None
+        if not respell:
+            wanted = [(name, "text" if isinstance(kind, frozenset) else kind) for name, kind in wanted]
         for part, block in self._raw_blocks(names, request):
             if part is not converted_part:
                 converted_part = part

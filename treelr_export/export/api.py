@@ -35,6 +35,7 @@ def to_onnx(
     leaves: bool = False,
     margin: bool = False,
     plain: bool = False,
+    int_ids: bool = False,
     trust: bool | None = None,
     golden: bool = True,
     header: bool | None = None,
@@ -70,6 +71,8 @@ def to_onnx(
         Add the output `margin`, with the scores before the link function.
     plain : bool, default False
         Write standard operators only, for runtimes other than onnxruntime.
+    int_ids : bool, default False
+        Take each column whose categories are all int64 integers in the input `X_int` instead of `X_text`.
     trust : bool, optional
         Whether the model's code may run. By default that of objects in memory may, and that of files may not.
     golden : bool, default True
@@ -108,7 +111,7 @@ def to_onnx(
     >>> [output.name for output in proto.graph.output]
     ['probabilities', 'label']
     """
-    graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden)
+    graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden, int_ids)
     options = read_options(
         X,
         expect=expect,

@@ -49,6 +49,7 @@ class GraphOptions:
     outputs: tuple[str, ...] = ()  # the optional ones, by name
     plain: bool = False
     golden: bool = True
+    int_ids: bool = False
 
 
 def wanted_outputs(**switches: bool) -> tuple[str, ...]:
@@ -177,6 +178,7 @@ def _build_and_check(
         extra_outputs=graph.outputs,
         plain=graph.plain,
         wide=wide,
+        int_ids=graph.int_ids,
     )
     if golden:
         proto.metadata_props.add(key=GOLDEN_KEY, value=golden.text)

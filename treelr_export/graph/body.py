@@ -1,51 +1,30 @@
-"""The standard operators that do what the kernel does. Stock onnxruntime runs these."""
+"""The trees in standard operators, which stock onnxruntime runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from treelr_export.graph.bit_masks import WORD_ROWS
-from treelr_export.graph.links import kernel_link
 from treelr_export.graph.nodes import Graph, ints, value_info
 from treelr_export.graph.tensor_form import BLOCK_ROWS, TensorPlan
 from treelr_export.graph.tree_operator import tree_margins, widens_rows
 from treelr_export.model.arrays import Dtype, Floats
 from treelr_export.model.forest import Forest
-from treelr_export.model.link import Link
 
 
-@dataclass(frozen=True, eq=False)
-class Core:
-    """The part of a scorer that the kernel's operator computes."""
+def standard_sums(
+    g: Graph, x: str, n_columns: int, forest: Forest, bias: Floats, dtype: Dtype, plan: TensorPlan | None = None
+) -> str:
+    """float32, (n_rows, len(bias)): by the tree operator, or from `plan.from_rows` rows up by the tensor form."""
 
-    forest: Forest
-    bias: Floats
-    link: Link
-    n_columns: int
-    offsets: bool  # whether the last columns are added to the margins
-    dtype: Dtype
-
-
-def standard_scores(g: Graph, x: str, core: Core, plan: TensorPlan | None) -> str:
-    """The tree operator, or from `plan.from_rows` rows up the tensor form."""
-
-    def apply_link(g: Graph, x: str, margins: str) -> str:
-        if core.offsets:
-            added = g.Slice(x, ints(core.n_columns - len(core.bias)), ints(core.n_columns), ints(1))
-            margins = g.Add(margins, added if core.dtype == "float32" else g.cast(added, np.float32))
-        return kernel_link(g, margins, core.link)
-
-    def tree_scores(g: Graph, x: str) -> str:
-        return apply_link(g, x, tree_margins(g, x, core.n_columns, core.forest, core.bias, core.dtype))
+    def by_operator(g: Graph, x: str) -> str:
+        return tree_margins(g, x, n_columns, forest, bias, dtype)
 
     if plan is None:
-        return _in_blocks(g, x, 1, tree_scores) if widens_rows(core.forest) else tree_scores(g, x)
+        return _in_blocks(g, x, 1, by_operator) if widens_rows(forest) else by_operator(g, x)
     few_rows, many_rows = g.nested(), g.nested()
-    small = tree_scores(few_rows, x)
-    large = _in_blocks(
-        many_rows, x, WORD_ROWS, lambda g, x: apply_link(g, x, plan.form.margins(g, x, core.n_columns, core.bias))
-    )
+    small = by_operator(few_rows, x)
+    large = _in_blocks(many_rows, x, WORD_ROWS, lambda g, x: plan.form.margins(g, x, n_columns, bias))
     return g.If(
         g.Less(g.Shape(x, end=1), ints(plan.from_rows)),
         then_branch=few_rows.to_proto([], [value_info(small, np.float32, None)]),

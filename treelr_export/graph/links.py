@@ -8,16 +8,23 @@ from treelr_export.graph.float32_sums import float32_link
 from treelr_export.graph.nodes import Graph, ints
 from treelr_export.graph.tree_operator import search
 from treelr_export.kernel import format as fmt
-from treelr_export.model.arrays import Floats, offsets
-from treelr_export.model.evaluate import apply_link
-from treelr_export.model.link import IDENTITY, LOGISTIC, SOFTMAX, Affine, Branches, Interpolate, Link, Log, Step
+from treelr_export.model.arrays import offsets
+from treelr_export.model.evaluate import n_outputs_of
+from treelr_export.model.link import (
+    IDENTITY,
+    LOGISTIC,
+    SOFTMAX,
+    Affine,
+    Branches,
+    Interpolate,
+    Link,
+    Log,
+    Step,
+    probit_polynomial,
+)
 
 KERNEL_LINKS: dict[Link, int] = {IDENTITY: fmt.IDENTITY, LOGISTIC: fmt.LOGISTIC, SOFTMAX: fmt.SOFTMAX}
 _ZERO, _ONE = np.float64(0), np.float64(1)
-
-
-def n_outputs_of(link: Link, n_margins: int) -> int:
-    return int(apply_link(link, np.ones((1, n_margins))).shape[1])
 
 
 def kernel_link(g: Graph, margins: str, link: Link) -> str:
@@ -70,16 +77,8 @@ def _step(g: Graph, x: str, width: int, step: Step) -> str:
 
 
 def _probit(g: Graph, x: str) -> str:
-    """Erf is float32 only, and 1 + erf loses the lower tail. This keeps 1e-7 of relative precision there.
-
-    With z = |x| / sqrt(2) and t = 2 / (2 + z), log(erfc(z) / t) + z * z is close to a polynomial in t.
-    """
-
-    def exact(t: Floats) -> Floats:
-        return np.array([math.log(math.erfc(z) * (2 + z) / 2) + z * z for z in 2 / t - 2])
-
-    fitted = np.polynomial.Chebyshev.interpolate(exact, 10, (0.1, 1)).convert(kind=np.polynomial.Polynomial)
-    highest, *others = fitted.coef.round(8)[::-1]  # rounded, so that every machine writes the same bytes
+    """Erf is float32 only, and 1 + erf loses the lower tail."""
+    highest, *others = probit_polynomial()
     z = g.Mul(g.Abs(x), np.float64(math.sqrt(0.5)))
     t = g.Div(np.float64(2), g.Add(z, np.float64(2)))
     series = highest

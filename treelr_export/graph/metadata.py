@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -16,14 +16,16 @@ from treelr_export._format import listing
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.protos import ModelProto, TensorProto, ValueInfoProto
 from treelr_export.model.arrays import Array, Dtype
+from treelr_export.model.categories import KnownCategories
 from treelr_export.model.columns import Column, Rows
+from treelr_export.model.row_plan import InputName, integer_id
 from treelr_export.model.scorer import ClassLabel, Decision
 
-FORMAT_VERSION = 2  # it adds the decision threshold, and a file without one is written as version 1
+FORMAT_VERSION = 2  # a file that a reader of version 1 scores rightly is written as version 1
 GOLDEN_KEY, GOLDEN_VERSION = "treelr.golden", 1
 N_ORDINARY_ROWS = 12  # the first golden rows
-CATEGORIES_OF = "labels of "  # with a column's name, the name of the node that looks up its categories
-CATEGORY_IDS = "label_ids"  # the value that holds those nodes' outputs side by side
+CATEGORIES_KEY = "treelr.categories"
+_CATEGORIES_OF = "labels of "  # in a file without that key: with a column's name, the node that has its categories
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 
 
@@ -105,26 +107,28 @@ def read_golden(text: str) -> list[dict[str, Any]]:
         raise TreeLRError("The file's golden rows are damaged. Export the model again.") from error
 
 
-def category_encoders(proto: ModelProto) -> dict[str, tuple[tuple[str, ...], int]]:
-    """For each text column that the graph reads, its categories and the id of an unseen one.
+def _categories(proto: ModelProto) -> dict[str, tuple[str, ...]]:
+    """The categories of each text column that the graph reads."""
+    if stored := metadata(proto).get(CATEGORIES_KEY):
+        try:
+            return {name: tuple(map(str, categories)) for name, categories in json.loads(stored).items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise TreeLRError("The file's list of categories is damaged. Export the model again.") from error
+    return {
+        node.name.removeprefix(_CATEGORIES_OF): tuple(
+            key.decode(errors="replace") for attribute in node.attribute for key in takewhile(bool, attribute.strings)
+        )
+        for node in proto.graph.node
+        if node.name.startswith(_CATEGORIES_OF)
+    }
 
-    The ids are consecutive: the categories, then a missing value, then an unseen category.
-    """
-    encoders = {}
-    for node in proto.graph.node:
-        if node.name.startswith(CATEGORIES_OF):
-            keys = takewhile(bool, (key for attribute in node.attribute for key in attribute.strings))
-            unseen = sum(attribute.i for attribute in node.attribute if attribute.name == "default_int64")
-            categories = tuple(key.decode(errors="replace") for key in keys)
-            encoders[node.name.removeprefix(CATEGORIES_OF)] = categories, unseen
-    return encoders
 
-
-def columns_of(proto: ModelProto) -> tuple[Column, ...]:
+def columns_of(proto: ModelProto, signature: "Signature | None" = None) -> tuple[Column, ...]:
     """The file's columns in the source model's order, each text column with the categories that the graph knows."""
-    signature = Signature.of(proto)
+    signature = signature or Signature.of(proto)
     categories: dict[str, tuple[str, ...]] = dict.fromkeys(signature.text, ())
-    categories |= {name: known for name, (known, _) in category_encoders(proto).items()}
+    known = _categories(proto)
+    categories |= {name: known[name] for name in known.keys() & categories.keys()}
     return tuple(Column(name, categories.get(name)) for name in signature.names)
 
 
@@ -179,7 +183,9 @@ class Signature:
     names : tuple of str
         Every column, in the source model's order.
     numeric, text : tuple of str
-        The columns of the inputs `X` and `X_text`, in order.
+        The columns of numbers, which are those of the input `X`, and the columns of categories.
+    ints : tuple of str
+        The columns of categories that are in the input `X_int`. The others are in `X_text`.
     dtype : {"float32", "float64"}
         The type of `X`.
     classes : tuple or None
@@ -218,6 +224,7 @@ class Signature:
     source: Mapping[str, Any]
     tensor_from: int | None
     decision: Decision | None = None
+    ints: tuple[str, ...] = ()
     input_tensors: tuple[Tensor, ...] = ()  # both are empty while the graph is being built
     output_tensors: tuple[Tensor, ...] = ()
 
@@ -234,11 +241,14 @@ class Signature:
                 )
             classes = json.loads(entries["treelr.classes"])
             inputs = json.loads(entries["treelr.inputs"])
-            rule = layout["decision"] if layout["version"] > 1 else None
+            rule = layout.get("decision")
+            names, ints = tuple(map(str, layout["columns"])), tuple(inputs.get("X_int", ()))
+            text = {*inputs.get("X_text", ()), *ints}
             tensor_columns = inputs | {"probabilities": classes}
             return cls(
-                names=tuple(map(str, layout["columns"])),
-                text=tuple(inputs.get("X_text", ())),
+                names=names,
+                text=tuple(filter(text.__contains__, names)),
+                ints=ints,
                 dtype="float64" if proto.graph.input[0].type.tensor_type.elem_type == TensorProto.DOUBLE else "float32",
                 classes=None if classes is None else tuple(classes),
                 named=bool(layout["named"]),
@@ -253,18 +263,17 @@ class Signature:
                 f"{name} was not written by treelr-export, or its metadata is damaged. Export the model again."
             ) from error
 
-    def metadata(self) -> dict[str, str]:
-        """The entries that `of` reads back."""
-        inputs = {"X": self.numeric} | ({"X_text": self.text} if self.text else {})
-        layout: dict[str, object] = {
-            "version": 1,
-            "columns": self.names,
-            "named": self.named,
-            "tensor_from": self.tensor_from,
-        }
-        if self.decision is not None:  # a reader of version 1 would ignore it, and give wrong labels
-            layout |= {"version": FORMAT_VERSION, "decision": self.decision._asdict()}
-        entries = {"format": layout, "inputs": inputs, "classes": self.classes, "source": self.source}
+    def metadata(self, categories: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """The entries that `of` and `columns_of` read back."""
+        layout: dict[str, object] = {"columns": self.names, "named": self.named, "tensor_from": self.tensor_from}
+        if self.decision is not None:
+            layout["decision"] = self.decision._asdict()
+        # A reader of version 1 has no threshold, no X_int, and no list that tells it to keep a category such as NA.
+        respelled = any(map(KnownCategories(()).respellings, categories.values()))
+        layout["version"] = FORMAT_VERSION if self.decision or self.ints or respelled else 1
+        entries = {"format": layout, "inputs": self.inputs, "classes": self.classes, "source": self.source}
+        if categories:
+            entries["categories"] = categories
         return {f"treelr.{key}": json.dumps(value, sort_keys=True) for key, value in entries.items()}
 
     def fields(self, limit: int = 6) -> list[tuple[str, list[str]]]:
@@ -302,6 +311,14 @@ class Signature:
         text = set(self.text)
         return tuple(name for name in self.names if name not in text)
 
+    @cached_property
+    def inputs(self) -> dict[InputName, tuple[str, ...]]:
+        """The columns of each input that the file has."""
+        ints = set(self.ints)
+        strings = tuple(name for name in self.text if name not in ints)
+        columns: dict[InputName, tuple[str, ...]] = {"X": self.numeric, "X_text": strings, "X_int": self.ints}
+        return {name: names for name, names in columns.items() if names or name == "X"}
+
     @property
     def scores(self) -> str:
         """The name of the main output."""
@@ -321,4 +338,9 @@ class Signature:
         """The rows as the graph's inputs, by name."""
         with np.errstate(over="ignore"):
             numbers = rows.numbers.astype(self.dtype, copy=False)
-        return {"X": numbers, "X_text": rows.text} if self.text else {"X": numbers}
+        feed = {"X": numbers, "X_text": rows.text}
+        if self.ints:
+            is_int = np.isin(self.text, self.ints)
+            feed["X_text"] = rows.text[:, ~is_int]
+            feed["X_int"] = np.vectorize(integer_id, [np.int64])(rows.text[:, is_int])
+        return {name: feed[name] for name in self.inputs}

@@ -27,7 +27,7 @@ class OutputSpec:
     build: Callable[["ScoringGraph"], str]  # adds its nodes, and returns the name of their result
     columns: Callable[[Signature, Array], dict[str, Array]]  # the output as named columns of a table of scores
     columns_last: bool = False  # whether those follow the other outputs' columns
-    needs_margins: bool = False  # if so, the kernel stops at the trees' sums and the graph applies the link
+    needs_margins: bool = False  # if so, the operator gives the margins after the scores
     # How the kernel engine computes it from the scores, in NumPy. Without this, onnxruntime runs its nodes.
     from_scores: Callable[[Signature, Array], Array] | None = None
 

@@ -1,4 +1,8 @@
-"""Split an exported graph at our operator, so that the kernel can run in this process between the two halves."""
+"""Find our operator in an exported graph, and any nodes around it, which onnxruntime runs beside the kernel.
+
+Most files have none. Those after it give further outputs, or add up the trees in XGBoost's order. Only a file of
+version 1 has nodes before it, for its look-ups and terms.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,21 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import CATEGORY_IDS, Signature, category_encoders
+from treelr_export.graph.metadata import Signature
 from treelr_export.graph.outputs import specs_of
 from treelr_export.graph.protos import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from treelr_export.kernel import format as fmt
 from treelr_export.model.arrays import Array
-from treelr_export.model.columns import CategoryIds
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """The halves take X and the category ids, which Python looks up several times faster than onnxruntime."""
-
-    category_ids: tuple[CategoryIds, ...]  # for each text column
-    read_text: list[int]  # the text columns whose ids the halves take
-    front: ModelProto | None  # from the inputs to the operator's matrix; None where that is X itself
+    front: ModelProto | None  # from the inputs to the operator's X; None where that is the graph's
     tables: Array
     sums: str  # the name of the operator's first output
     tail: ModelProto | None  # from that and the inputs to every other output, except those that have `from_scores`
@@ -28,23 +27,17 @@ class Partition:
 
 def split_at_operator(proto: ModelProto, signature: Signature) -> Partition | None:
     """None if the file calls no operator that this kernel has."""
-    known = {fmt.operator_name(signature.dtype, labels=labels) for labels in (False, True)}
+    known = {operator.name for operator in fmt.OPERATORS if operator.dtype == signature.dtype}
     node = next((node for node in proto.graph.node if node.domain == fmt.DOMAIN and node.op_type in known), None)
     if node is None:
         return None
-    stored = [tensor for tensor in proto.graph.initializer if [tensor.name] == node.input[1:]]
+    stored = [tensor for tensor in proto.graph.initializer if [tensor.name] == node.input[1:2]]
     if not stored or not node.output:
         raise TreeLRError("The kernel tables in this model are damaged (absent). Export the model again.")
-    x, sums = node.input[0], node.output[0]
-    inputs = [proto.graph.input[0], _tensor(CATEGORY_IDS, TensorProto.INT64)]
-    encoders = category_encoders(proto)
+    x, sums, inputs = node.input[0], node.output[0], list(proto.graph.input)
     not_in_tail = {sums} | {spec.name for spec in specs_of(signature) if spec.from_scores}
     tail_outputs = [output for output in proto.graph.output if output.name not in not_in_tail]
     return Partition(
-        category_ids=tuple(
-            CategoryIds(*encoders.get(name, ((), 1)), is_read=name in encoders) for name in signature.text
-        ),
-        read_text=[index for index, name in enumerate(signature.text) if name in encoders],
         front=None if x == "X" else _extract(proto, inputs, [ValueInfoProto(name=x)]),
         tables=np.frombuffer(stored[0].raw_data, np.uint8),
         sums=sums,

@@ -72,19 +72,21 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("an emitted value is not known until the code runs")
 
-    def to(self, element: Type) -> "Value":
-        """Each lane converted to another width, or from an integer to a float."""
+    def to(self, element: Type, *, signed: bool = False) -> "Value":
+        """Each lane converted to another width, or between integer and float. A float becomes a signed integer."""
         source = _element(self.type)
         if source == element:
             return self
         if self.is_float:
-            name = "fpext" if element == F64 else "fptrunc"
+            name = "fpext" if element == F64 else "fptrunc" if element == F32 else "fptosi"
         elif source == PTR:
             name = "ptrtoint"
         elif element in (F32, F64):
-            name = "uitofp"
+            name = "sitofp" if signed else "uitofp"
+        elif element == PTR:
+            name = "inttoptr"
         else:
-            name = "zext" if element.width > source.width else "trunc"
+            name = "trunc" if element.width < source.width else "sext" if signed else "zext"
         target = element if source is self.type else vector(element, self.type.count)
         return Value(self.b, getattr(self.b.ir, name)(self.raw, target))
 
@@ -101,20 +103,24 @@ class Value:
     def store(self, value: "Value") -> None:
         self.b.ir.store(value.raw, self.raw, align=1)
 
+    def prefetch(self) -> None:
+        for_reading, in_every_cache, as_data = (self.b.value(option, I32) for option in (0, 3, 1))
+        self.b.call("llvm.prefetch.p0", self, for_reading, in_every_cache, as_data)
+
     def get(self, dtype: DTypeLike, index: "Value | int" = 0) -> "Value":
         """Item `index` of an array of `dtype` that starts here. Integers come back as 64 bits."""
-        value: Value = (self + index * np.dtype(dtype).itemsize).load(_scalar_type(np.dtype(dtype)))
+        value: Value = (self + index * np.dtype(dtype).itemsize).load(scalar_type(np.dtype(dtype)))
         return value.to(I64) if isinstance(value.type, ir.IntType) else value
 
     def put(self, dtype: DTypeLike, index: "Value | int", value: Operand) -> None:
-        type_ = _scalar_type(np.dtype(dtype))
+        type_ = scalar_type(np.dtype(dtype))
         (self + index * np.dtype(dtype).itemsize).store(self.b.value(value, type_).to(type_))
 
     def record(self, dtype: np.dtype[Any], index: "Value | int" = 0) -> "Record":
         return Record(self + index * dtype.itemsize, dtype)
 
 
-def _scalar_type(dtype: np.dtype[Any]) -> Type:
+def scalar_type(dtype: np.dtype[Any]) -> Type:
     if dtype.kind == "f":
         return F32 if dtype.itemsize == 4 else F64
     return PTR if dtype == POINTER else ir.IntType(8 * dtype.itemsize)
@@ -215,6 +221,10 @@ class Builder:
         lanes = f"v{type_.count}" if isinstance(type_, ir.VectorType) else ""
         return self.call(f"llvm.{name}.{lanes}{_element(type_).intrinsic_name}", *args, result=type_)
 
+    def any(self, conditions: Value) -> Value:
+        """Whether any lane holds."""
+        return conditions.view(ir.IntType(conditions.type.count)).differs(0)
+
     def call(self, callee: "Builder | Value | str", *args: Operand, result: Type = VOID) -> Value:
         """Call an emitted function, a pointer to a function, or a name that is defined elsewhere."""
         raws = [self.value(argument).raw for argument in args]
@@ -250,6 +260,13 @@ class Builder:
         self.ir.position_at_end(current)
         return Value(self, slot)
 
+    def zeros(self, dtype: np.dtype[Any]) -> Record:
+        """A record on the stack, whose fields have eight bytes each and are all 0."""
+        start = self.stack(I8, dtype.itemsize)
+        for at in range(0, dtype.itemsize, 8):
+            (start + at).store(self.value(0))
+        return start.record(dtype)
+
     def variable(self, initial: Operand, type_: Type = I64) -> Variable:
         return Variable(self.value(initial, type_))
 
@@ -260,8 +277,8 @@ class Builder:
             self.ir.ret(self.value(value, self.function.ftype.return_type).raw)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.ir.if_then(condition.raw):
+    def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
+        with self.ir.if_then(condition.raw, likely=False if rarely else None):
             yield
 
     def branches(self, condition: Value) -> Iterator[bool]:

@@ -9,6 +9,7 @@ An opened model is read-only but for its pool of scratch memory, so any number o
 
 from llvmlite import ir
 
+from treelr_export.kernel import format as fmt
 from treelr_export.kernel.blocks.masks import emit_masks
 from treelr_export.kernel.blocks.route import arrange_weights, emit_trees
 from treelr_export.kernel.builder import I8, I64, PTR, Builder, Record, Value, Variable, vector
@@ -16,6 +17,8 @@ from treelr_export.kernel.denormals import emit_in_default_mode
 from treelr_export.kernel.finish import emit_finish
 from treelr_export.kernel.isa import AVX512, Isa
 from treelr_export.kernel.lanes import emit_bin, emit_lanes
+from treelr_export.kernel.rows.lookup import build_indexes, emit_probe, index_bytes
+from treelr_export.kernel.rows.terms import emit_columns
 from treelr_export.kernel.slots import emit_add_values
 from treelr_export.kernel.stage import (
     ALLOCATOR,
@@ -29,8 +32,9 @@ from treelr_export.kernel.stage import (
     Stage,
     Tables,
     area_sizes,
+    matrix_stride,
 )
-from treelr_export.kernel.validate import emit_validate
+from treelr_export.kernel.validate import emit_validate, row_tables
 from treelr_export.kernel.walk import emit_keys, emit_walk
 
 NO_MEMORY = "There is not enough memory to run this model."
@@ -38,18 +42,21 @@ NO_MEMORY = "There is not enough memory to run this model."
 
 def emit_core(isa: Isa, triple: str) -> ir.Module:
     module = ir.Module(f"treelr_{isa.name}")
-    _emit_open(module, isa)
-    _emit_score(module, isa, triple)
+    probe = emit_probe(module)
+    _emit_open(module, isa, probe)
+    _emit_score(module, isa, triple, probe)
     _emit_close(module, isa)
     return module
 
 
 def slice_job(b: Builder, state: Value, job: Record, first: Value, count: Value) -> Record:
     """The job of `count` rows from `first`, or of as many as are left."""
-    part = b.stack(I8, JOB.itemsize).record(JOB)
+    part = b.zeros(JOB)
+    for name in ("row_stride", "column_stride", "inputs", "text", "text_ends", "ids"):
+        part[name] = job[name]
     part["x"], part["n_rows"] = job["x"] + first * job["row_stride"], b.minimum(job["n_rows"] - first, count)
-    part["row_stride"], part["column_stride"] = job["row_stride"], job["column_stride"]
-    part["scores"] = job["scores"] + first * Tables(state + TABLES_AT).n_outputs * 4
+    part["first_row"] = job["first_row"] + first
+    part["scores"] = job["scores"] + first * state.record(STATE)["n_outputs"] * 4
     part["best"] = b.select(job["best"].differs(0), job["best"] + first * 8, 0)
     return part
 
@@ -58,7 +65,7 @@ def _aligned(memory: Value) -> Value:
     return memory + ((0 - memory.to(I64)) & CACHE_LINE - 1)
 
 
-def _emit_open(module: ir.Module, isa: Isa) -> None:
+def _emit_open(module: ir.Module, isa: Isa, probe: Builder) -> None:
     validate = emit_validate(module)
     b = Builder(module, f"open_{isa.name}", [PTR, I64, I64, PTR, PTR], PTR, public=True)
     source = b.args[0]
@@ -69,7 +76,9 @@ def _emit_open(module: ir.Module, isa: Isa) -> None:
     message = b.call(validate, source, n_bytes, item_size)
     with b.when(message.differs(0)):
         b.ret(message)
-    memory = b.call(allocator["allocate"], allocator["context"], n_bytes + (TABLES_AT + CACHE_LINE), result=PTR)
+    indexes_at = TABLES_AT + n_bytes // 64 * 64
+    size = indexes_at + index_bytes(b, row_tables(b, Tables(source))) + CACHE_LINE
+    memory = b.call(allocator["allocate"], allocator["context"], size, result=PTR)
     with b.when(memory.equals(0)):
         b.ret(b.constant(NO_MEMORY))
     state = _aligned(memory).record(STATE)
@@ -77,12 +86,17 @@ def _emit_open(module: ir.Module, isa: Isa) -> None:
     with b.loop(0, n_bytes // 64 * 64, 64) as at:  # what is left over is slack
         (tables.start + at).store((source + at).load(vector(I64, 8)))
     arrange_weights(b, tables, isa)
+    rows = row_tables(b, tables)
+    state["row_tables"], state["indexes"] = rows.start, state.start + indexes_at
+    build_indexes(b, rows, state["indexes"], probe)
+    n_linked = tables["n_bias"] + tables["link"].equals(fmt.LOGISTIC).to(I64)
+    state["n_outputs"] = b.select(rows["n_steps"] > 0, rows["n_scores"], n_linked)
 
     for name in ("allocate", "release", "context"):
         state[name] = allocator[name]
     state["memory"], end = memory, b.value(0)
-    for area, size in area_sizes(tables, isa).items():
-        state[area], end = end, (end + size + (CACHE_LINE - 1)) & -CACHE_LINE
+    for area, area_size in area_sizes(tables, rows, isa).items():
+        state[area], end = end, (end + area_size + (CACHE_LINE - 1)) & -CACHE_LINE
     state["scratch_size"] = end + CACHE_LINE
     with b.loop(0, POOL_SLOTS) as slot:
         _pool_slot(state, slot).store(b.value(0))
@@ -99,7 +113,8 @@ def _emit_close(module: ir.Module, isa: Isa) -> None:
     b.ret()
 
 
-def _emit_score(module: ir.Module, isa: Isa, triple: str) -> None:
+def _emit_score(module: ir.Module, isa: Isa, triple: str, probe: Builder) -> None:
+    before_trees = _emit_before_trees(module, isa, probe)
     masks = {item: emit_masks(module, isa, item) for item in (4, 8)}
     trees = emit_trees(module, isa)
     rows = _emit_rows(module, isa)
@@ -120,6 +135,8 @@ def _emit_score(module: ir.Module, isa: Isa, triple: str) -> None:
     with b.loop(0, job["n_rows"], isa.block_rows) as first:
         block = slice_job(b, state.start, job, first, b.value(isa.block_rows))
         arguments = state.start, _aligned(memory.value), block.start
+        with b.when(tables["magic"].differs(fmt.MAGIC[1])):
+            b.call(before_trees, *arguments)
         for by_blocks in b.branches(block["n_rows"] >= tables.for_isa("blocks_from", isa)):
             if by_blocks:
                 for item in b.cases(tables["item_size"], (4, 8)):
@@ -128,6 +145,20 @@ def _emit_score(module: ir.Module, isa: Isa, triple: str) -> None:
         b.call(finish, *arguments)
     _release(b, state, _swap_with_pool(b, state, home, memory.value).value)
     b.ret(1)
+
+
+def _emit_before_trees(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
+    """Start the terms' sums at the bias. Unless the trees read X itself, make their matrix and point the job at it."""
+    columns = emit_columns(module, isa, probe)
+    b = Stage(module, isa, "before_trees")
+    with b.loop(0, b.rows["n_bias"]) as margin, b.doubles() as row:
+        (b.register(margin) + row * 8).store(b.splat(b.rows.section("bias").get("f8", margin), b.simd.size // 8))
+    with b.when(~b.rows.reads_x_itself & (b.rows["only_copies"].equals(0) | b.job["inputs"].differs(0))):
+        b.run(columns)
+        b.job["x"], b.job["row_stride"] = b.area("matrix"), b.tables["item_size"]
+        b.job["column_stride"] = matrix_stride(b.job["n_rows"], isa, b.tables["item_size"])
+    b.ret()
+    return b
 
 
 def _emit_rows(module: ir.Module, isa: Isa) -> Stage:

@@ -6,16 +6,28 @@ from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import F32, I32, I64, Value
+from treelr_export.kernel.elementary import exp
 from treelr_export.kernel.isa import Isa
+from treelr_export.kernel.rows.link_steps import emit_link_steps
 from treelr_export.kernel.stage import Stage
-
-_SMALLEST_EXPONENT = -87.0  # exp of it is still a normal float32
-_ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which the low bits then hold
-_LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 
 
 def emit_finish(module: ir.Module, isa: Isa) -> Stage:
+    link_steps = emit_link_steps(module, isa)
     b = Stage(module, isa, "finish")
+    for has_steps in b.branches(b.rows["n_steps"] > 0):
+        if has_steps:
+            b.run(link_steps)
+        else:
+            _add_bias_and_link(b)
+    _write_scores(b)
+    with b.when(b.job["best"].differs(0)):
+        _write_best(b)
+    b.ret()
+    return b
+
+
+def _add_bias_and_link(b: Stage) -> None:
     n_rows = b.job["n_rows"]
     n_margins = b.tables["n_bias"]
     bias = b.tables.section("bias")
@@ -35,28 +47,11 @@ def emit_finish(module: ir.Module, isa: Isa) -> Stage:
                 address.store(address.load(b.simd.floats) + bias.get("f4", margin))
             if link == fmt.SOFTMAX:
                 _softmax(b, offset)
-    _write_scores(b)
-    with b.when(b.job["best"].differs(0)):
-        _write_best(b)
-    b.ret()
-    return b
-
-
-def _exp(b: Stage, x: Value) -> Value:
-    """exp(x) for x <= 0, within 3e-7 relative, and NaN for NaN."""
-    low = x < _SMALLEST_EXPONENT
-    shifted = x * (1 / math.log(2)) + _ROUNDER
-    power = shifted - _ROUNDER
-    rest = (x - power * _LN2_HIGH) - power * (math.log(2) - _LN2_HIGH)
-    series = b.value(1 / math.factorial(6), x.type)
-    for degree in range(5, -1, -1):
-        series = b.math("fmuladd", series, rest, b.value(1 / math.factorial(degree), x.type))
-    return b.select(~low, series * ((shifted.view(b.simd.ints) + 127) << 23).view(x.type), 0)
 
 
 def _logistic(b: Stage, offset: Value, margin: Value) -> None:
     """Both probabilities from the smaller one's odds, so that each keeps its relative precision."""
-    odds = _exp(b, 0 - b.math("fabs", margin))
+    odds = exp(b, 0 - b.math("fabs", margin))
     larger = 1 / (odds + 1)
     smaller = odds * larger
     (b.sums(0) + offset).store(b.select(margin > 0, smaller, larger))
@@ -69,7 +64,7 @@ def _softmax(b: Stage, offset: Value) -> None:
     with b.loop(0, n_margins) as margin:
         largest.value = b.maximum((b.sums(margin) + offset).load(floats), largest.value)
     with b.loop(0, n_margins) as margin:
-        weight = _exp(b, (b.sums(margin) + offset).load(floats) - largest.value)
+        weight = exp(b, (b.sums(margin) + offset).load(floats) - largest.value)
         (b.sums(margin) + offset).store(weight)
         total.value += weight
     scale = 1 / total.value
@@ -79,7 +74,7 @@ def _softmax(b: Stage, offset: Value) -> None:
 
 def _write_scores(b: Stage) -> None:
     n_rows = b.job["n_rows"]
-    n_outputs = b.tables.n_outputs
+    n_outputs = b.state["n_outputs"]
     scores = b.job["scores"]
     lanes = b.simd.size // 4
     n_vector_rows = b.select(n_outputs <= 2, n_rows // lanes * lanes, 0)
@@ -100,7 +95,7 @@ def _write_best(b: Stage) -> None:
     with b.loop(0, n_rows, lanes) as row:
         highest = b.variable((b.sums(0) + row * 4).load(b.simd.floats))
         best = b.variable(0, b.simd.ints)
-        with b.loop(1, b.tables.n_outputs) as output:
+        with b.loop(1, b.state["n_outputs"]) as output:
             score = (b.sums(output) + row * 4).load(b.simd.floats)
             best.value = b.select(score > highest.value, output.to(I32), best.value)
             highest.value = b.maximum(score, highest.value)

@@ -1,7 +1,8 @@
-"""The kernel's tables, version 1: one little-endian byte string of a header and the sections that it points to.
+"""The tree tables: one little-endian byte string of a header and the sections that it points to.
 
-The code is the same for all models, and the tables are the same for all CPUs. A change to anything here needs a new
-`VERSION`. That renames the operator, so a library that does not know the tables leaves the file on its standard body.
+They are all of version 1. In version 2 the row tables follow them; see `rows.row_format`. The code is the same for all
+models, and the tables are the same for all CPUs. A change to either part needs a new version. That renames the
+operator, so a library that does not know the tables leaves the file on its standard body.
 
 The block engine and the lanes start by *binning*: they find each value's rank in each band (`treelr_export.kernel`
 defines both), with 255 for a missing value. A threshold test is then `rank > k`. A set test is the exclusive or, over
@@ -9,7 +10,8 @@ the feature's bands, of a bit looked up by rank; eight such tests share a byte.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from itertools import product
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -17,8 +19,7 @@ from treelr_export.kernel.isa import ISAS
 from treelr_export.model.arrays import Array, Dtype
 from treelr_export.model.forest import Feature
 
-VERSION = 1
-MAGIC = int.from_bytes(b"TLR1", "little")
+MAGIC = {version: int.from_bytes(b"TLR%d" % version, "little") for version in (1, 2)}
 DOMAIN = "ai.treelr"
 
 IDENTITY, LOGISTIC, SOFTMAX = range(3)  # the links that the kernel applies itself
@@ -39,20 +40,55 @@ Count = TypeVar("Count", bound=Any)
 
 
 class Packed(NamedTuple):
-    """What one part of the kernel adds to the tables, by the names in `HEADER` and `SECTIONS`."""
+    """What one part of the kernel adds to the tables, by the names in its `Layout`."""
 
     fields: dict[str, int]
     sections: dict[str, Array]
 
 
-def _record(names: str, *rest: tuple[object, ...]) -> np.dtype[np.void]:
+def record(names: str, *rest: tuple[object, ...]) -> np.dtype[np.void]:
     """A uint32 field for each of the names, and then the `rest`."""
     return np.dtype([(name, "<u4") for name in names.split()] + list(rest))
 
 
+class Layout:
+    """A header, and after it the sections, each at a multiple of 64 bytes."""
+
+    def __init__(self, sections: Mapping[str, np.dtype[Any]], names: str, *rest: tuple[object, ...]) -> None:
+        self.sections = sections
+        positions = (
+            (f"{part}_{name}", "<u4") for name in sections for part in ("at", "n")
+        )  # byte offset and item count
+        self.header = record(names, *rest, *positions)
+
+    def header_of(self, tables: Array) -> Any:
+        """The header as a record that shares the tables' memory."""
+        return tables[: self.header.itemsize].view(self.header)[0]
+
+    def section_of(self, tables: Array, name: str) -> Array:
+        """A section, which shares the tables' memory."""
+        header = self.header_of(tables)
+        return np.frombuffer(tables, self.sections[name], int(header[f"n_{name}"]), int(header[f"at_{name}"]))
+
+    def serialize(self, fields: Mapping[str, object], sections: Mapping[str, Array]) -> Array:
+        """uint8, (n_bytes,). A section that is left out is empty."""
+        header, end = np.zeros((), self.header), self.header.itemsize
+        for name, value in fields.items():
+            header[name] = value
+        parts = []
+        for name, dtype in self.sections.items():
+            items = np.ascontiguousarray(sections.get(name, np.zeros(0, dtype)), dtype).ravel()
+            padding = -end % 64
+            header[f"at_{name}"] = min(end + padding, NEVER)
+            header[f"n_{name}"] = len(items)
+            parts += [np.zeros(padding, np.uint8), items.view(np.uint8)]
+            end += padding + items.nbytes
+        return np.concatenate([header.reshape(1).view(np.uint8), *parts, np.zeros(SLACK, np.uint8)])
+
+
 def _column_reader(names: str) -> np.dtype[np.void]:
     """A record that reads a column, in which NaN and a closed interval are missing."""
-    return _record(f"column {names}", ("missing_low", "<f8"), ("missing_high", "<f8"))
+    return record(f"column {names}", ("missing_low", "<f8"), ("missing_high", "<f8"))
 
 
 BAND = _column_reader(
@@ -60,10 +96,10 @@ BAND = _column_reader(
     "first_mask n_tests "  # test k is `rank > k`
     "first_set n_sets"
 )
-SET = _record("", ("bits", "u1", 256))  # by reversed rank, what a band adds to a group of eight set tests
-GROUP = _record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
+SET = record("", ("bits", "u1", 256))  # by reversed rank, what a band adds to a group of eight set tests
+GROUP = record("n_pieces n_steps size first_output")  # pieces of trees that have `size` weights for each output
 STEP = np.dtype("<u4")  # mask << 8 | parent: a leaf is a candidate where its parent is one and the mask is set
-RUN = _record("n_trees first_output")
+RUN = record("n_trees first_output")
 LANE_BAND = _column_reader(
     "first_threshold last "  # in `lane_thresholds`, every 16th and then all; `last` starts the final 16
     "byte_left byte_right"  # the row's bytes that take the rank, with missing as 0 and as 255; byte 0 is spare
@@ -75,7 +111,7 @@ LOOKUP = _column_reader(
 )  # n_words of bits for each rank, and then for missing
 # `where` is a byte offset into the row times 64, plus a shift. A leaf's `next` is itself, and its key is MISSING_KEY
 # plus its row of `values`.
-NODE = _record("next where", ("key", "<u8"))
+NODE = record("next where", ("key", "<u8"))
 
 SECTIONS: Mapping[str, np.dtype[Any]] = {
     "bias": np.dtype("<f4"),  # for each margin
@@ -104,23 +140,23 @@ SECTIONS: Mapping[str, np.dtype[Any]] = {
     "lookup_words": np.dtype("<u8"),
     "nodes": NODE,  # the roots first
 }
-HEADER = _record(
+TREES = Layout(
+    SECTIONS,
     "magic item_size link n_columns "
     "n_offsets "  # 0, or n_margins if the last columns are to be added to the margins
     "width n_trees n_mask_groups n_lane_bytes n_copied n_row_words",
     ("blocks_from", "<u4", len(ISAS)),  # the fewest rows that the block engine takes
     ("use_lanes", "<u4", len(ISAS)),  # which engine takes fewer: 1 for lanes, 0 for the walk
-    *((f"{part}_{name}", "<u4") for name in SECTIONS for part in ("at", "n")),  # byte offset and item count
 )
 
 
 def column_record(kind: np.dtype[np.void], feature: Feature, dtype: Dtype, **fields: int) -> Array:
     """One record of a kind that reads a column."""
-    record = np.zeros(1, kind)
-    record["missing_low"], record["missing_high"] = feature.missing_in(dtype)
+    reader = np.zeros(1, kind)
+    reader["missing_low"], reader["missing_high"] = feature.missing_in(dtype)
     for name, value in {"column": feature.column, **fields}.items():
-        record[name] = value
-    return record
+        reader[name] = value
+    return reader
 
 
 def key_bytes(n_values: Count) -> Count:
@@ -129,27 +165,24 @@ def key_bytes(n_values: Count) -> Count:
     return size
 
 
-def operator_name(dtype: Dtype, *, labels: bool) -> str:
-    """The operator takes (X, tables) and gives the scores, and with `labels` also the index of each row's highest."""
-    return f"{'Classify' if labels else 'Score'}{dtype.capitalize()}V{VERSION}"
+class Operator(NamedTuple):
+    """An operator takes X, the tables, and then X_text and X_int if it reads them. It gives the scores, and with
+    `labels` also the index of each row's highest."""
+
+    dtype: Dtype
+    labels: bool
+    version: int = 1
+    text: bool = False
+    ints: bool = False
+
+    @property
+    def name(self) -> str:
+        verb = "Classify" if self.labels else "Score"
+        return f"{verb}{self.dtype.capitalize()}{'Text' * self.text}{'Int' * self.ints}V{self.version}"
 
 
-def header_of(tables: Array) -> Any:
-    """The header as a record that shares the tables' memory."""
-    return tables[: HEADER.itemsize].view(HEADER)[0]
-
-
-def serialize(fields: Mapping[str, object], sections: Mapping[str, Array]) -> Array:
-    """uint8, (n_bytes,). A section that is left out is empty."""
-    header, end = np.zeros((), HEADER), HEADER.itemsize
-    for name, value in {"magic": MAGIC, **fields}.items():
-        header[name] = value
-    parts = []
-    for name, dtype in SECTIONS.items():
-        items = np.ascontiguousarray(sections.get(name, np.zeros(0, dtype)), dtype).ravel()
-        padding = -end % 64
-        header[f"at_{name}"] = min(end + padding, NEVER)
-        header[f"n_{name}"] = len(items)
-        parts += [np.zeros(padding, np.uint8), items.view(np.uint8)]
-        end += padding + items.nbytes
-    return np.concatenate([header.reshape(1).view(np.uint8), *parts, np.zeros(SLACK, np.uint8)])
+OPERATORS = tuple(
+    Operator(dtype, labels, *inputs)
+    for dtype, labels in product(get_args(Dtype), (False, True))
+    for inputs in [(1, False, False), *product([2], (False, True), (False, True))]
+)

@@ -31,6 +31,7 @@ def pack(
     tests = distinct_tests(forest, dtype)
     slots = Slots(forest)
     fields = {
+        "magic": fmt.MAGIC[1],
         "item_size": np.dtype(dtype).itemsize,
         "link": link,
         "n_columns": n_columns,
@@ -49,7 +50,7 @@ def pack(
         sections |= packed.sections
     header = fields | {f"n_{name}": np.size(sections.get(name, ())) for name in fmt.SECTIONS}
     _check_limits(header)
-    return fmt.serialize(fields | _choose_engines(header, forest), sections)
+    return fmt.TREES.serialize(fields | _choose_engines(header, forest), sections)
 
 
 def _check_limits(header: Mapping[str, int]) -> None:
@@ -76,7 +77,7 @@ def _choose_engines(header: Mapping[str, int], forest: Forest) -> dict[str, list
 
 def engines_of(tables: Array) -> list[TreeEngine]:
     """The engines that can run these tables."""
-    header = fmt.header_of(tables)
+    header = fmt.TREES.header_of(tables)
     can_run: dict[TreeEngine, bool] = {
         "blocks": header["n_groups"] > 0,
         "lanes": header["n_lane_counts"] > 0,
@@ -88,7 +89,7 @@ def engines_of(tables: Array) -> list[TreeEngine]:
 def forcing(tables: Array, engine: TreeEngine) -> Array:
     """A copy of the tables that runs one engine at every batch size, so that parity can check each."""
     forced = tables.copy()
-    header = fmt.header_of(forced)
+    header = fmt.TREES.header_of(forced)
     header["blocks_from"] = 1 if engine == "blocks" else fmt.NEVER
     header["use_lanes"] = engine == "lanes"
     return forced

@@ -10,12 +10,11 @@ import numpy as np
 from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.builder import I8, I32, I64, POINTER, PTR, VOID, Builder, Operand, Type, Value
+from treelr_export.kernel.builder import I8, I32, I64, POINTER, PTR, VOID, Builder, Operand, Record, Type, Value
 from treelr_export.kernel.cpuid import best_x86_isa
 from treelr_export.kernel.entry_points import NO_MEMORY, slice_job
 from treelr_export.kernel.isa import Isa
-from treelr_export.kernel.stage import ALLOCATOR, JOB, TABLES_AT, Tables
-from treelr_export.model.arrays import Dtype
+from treelr_export.kernel.stage import ALLOCATOR, JOB, STATE, RowTables, width_of_x
 
 _API_VERSION = 17  # the first with KernelContext_ParallelFor
 _API = {  # indices into OrtApi, a table of functions that only ever grows
@@ -24,6 +23,8 @@ _API = {  # indices into OrtApi, a table of functions that only ever grows
     "CustomOpDomain_Add": 27,
     "AddCustomOpDomain": 28,
     "GetTensorMutableData": 51,
+    "GetStringTensorDataLength": 53,
+    "GetStringTensorContent": 54,
     "GetTensorElementType": 60,
     "GetDimensionsCount": 61,
     "GetDimensions": 62,
@@ -39,11 +40,12 @@ _API = {  # indices into OrtApi, a table of functions that only ever grows
     "KernelInfoGetConstantInput_tensor": 249,
     "KernelContext_ParallelFor": 274,
 }
-_FLOAT, _UINT8, _INT64, _DOUBLE = 1, 2, 7, 11  # ONNX element types
+_FLOAT, _UINT8, _INT64, _STRING, _DOUBLE = 1, 2, 7, 8, 11  # ONNX element types
 _INVALID_ARGUMENT = 2
 _TASK_ROWS, _MAX_TASKS = 512, 64
 
-_KERNEL = np.dtype([(name, POINTER) for name in ("api", "allocator", "state", "score", "close")])
+_KERNEL = np.dtype([(name, POINTER) for name in ("api", "allocator", "state", "score", "close", "options")])
+_OPTIONS = np.dtype([(name, "u8") for name in ("item_size", "labels", "text", "ints")])  # of a `fmt.Operator`
 _WORK = np.dtype([("kernel", POINTER), ("job", POINTER), ("task_rows", "u8"), ("failed", "u8")])
 
 
@@ -78,14 +80,8 @@ def emit_plugin(isas: Sequence[Isa], system: str) -> ir.Module:
     module = ir.Module("treelr_plugin")
     allocate, release = _emit_allocator(module)
     destroy, task = _emit_destroy(module, release), _emit_task(module)
-    operators = []
-    dtypes: tuple[Dtype, ...] = ("float32", "float64")
-    for dtype in dtypes:
-        create = _emit_create(module, isas, dtype, allocate, release)
-        for labels in (False, True):
-            operators.append(
-                _custom_op(module, dtype, labels, create, _emit_compute(module, dtype, labels, task), destroy)
-            )
+    create, compute = _emit_create(module, isas, allocate, release, destroy), _emit_compute(module, task)
+    operators = [_custom_op(module, operator, create, compute, destroy) for operator in fmt.OPERATORS]
 
     b = _OrtFunction(module, "RegisterCustomOps", [PTR, PTR], PTR, public=True)
     _stay_loaded(b, system)
@@ -135,9 +131,11 @@ def _emit_allocator(module: ir.Module) -> tuple[Builder, Builder]:
     return allocate, b
 
 
-def _emit_create(module: ir.Module, isas: Sequence[Isa], dtype: Dtype, allocate: Builder, release: Builder) -> Builder:
-    b = _OrtFunction(module, f"create_{dtype}", [PTR] * 4, PTR)
-    _, b.api, info, out = b.args
+def _emit_create(
+    module: ir.Module, isas: Sequence[Isa], allocate: Builder, release: Builder, destroy: Builder
+) -> Builder:
+    b = _OrtFunction(module, "create", [PTR] * 4, PTR)
+    options, (b.api, info, out) = b.args[0].record(_OPTIONS), b.args[1:]
     is_constant = b.stack(I32)
     tensor = b.fetch("KernelInfoGetConstantInput_tensor", info, 1, is_constant)
     b.refuse(is_constant.load(I32).equals(0), "The kernel tables must be a constant initializer.")
@@ -150,19 +148,26 @@ def _emit_create(module: ir.Module, isas: Sequence[Isa], dtype: Dtype, allocate:
     heap = b.fetch("GetAllocatorWithDefaultOptions")
 
     kernel = b.fetch("AllocatorAlloc", heap, _KERNEL.itemsize).record(_KERNEL)
-    kernel["api"], kernel["allocator"] = b.api, heap
+    kernel["api"], kernel["allocator"], kernel["options"] = b.api, heap, options.start
     allocator = b.stack(I8, ALLOCATOR.itemsize).record(ALLOCATOR)
     allocator["allocate"] = b.address_of(allocate)
     allocator["release"] = b.address_of(release)
     allocator["context"] = kernel.start
     for choice in b.cases(best_x86_isa(b, isas) if len(isas) > 1 else b.value(0), range(len(isas))):
-        name, item = isas[choice].name, np.dtype(dtype).itemsize
+        name, item = isas[choice].name, options["item_size"]
         kernel["score"] = b.address_of(b.declare(f"score_{name}", [PTR, PTR], I64))
         kernel["close"] = b.address_of(b.declare(f"close_{name}", [PTR], VOID))
         message = b.call(f"open_{name}", tables, n_bytes, item, allocator.start, kernel.address("state"), result=PTR)
         with b.when(message.differs(0)):
             b.call(release, kernel.start, kernel.start)
         b.refuse(message.differs(0), message)
+    rows = RowTables(kernel["state"].record(STATE)["row_tables"])
+    lacks_input = (rows["width_X_text"].differs(0).to(I64) > options["text"]) | (
+        rows["width_X_int"].differs(0).to(I64) > options["ints"]
+    )
+    with b.when(lacks_input):
+        b.call(destroy, kernel.start)
+    b.refuse(lacks_input, "The kernel tables in this model are damaged (inputs). Export the model again.")
     out.store(kernel.start)
     b.ret(0)
     return b
@@ -189,37 +194,63 @@ def _emit_task(module: ir.Module) -> Builder:
     return b
 
 
-def _emit_compute(module: ir.Module, dtype: Dtype, labels: bool, task: Builder) -> Builder:
-    b = _OrtFunction(module, f"compute_{fmt.operator_name(dtype, labels=labels)}", [PTR, PTR], PTR)
-    kernel = b.args[0].record(_KERNEL)
-    context = b.args[1]
-    item = np.dtype(dtype).itemsize
-    b.api, tables = kernel["api"], Tables(kernel["state"] + TABLES_AT)
-    x = b.fetch("KernelContext_GetInput", context, 0)
-    shape, dims = b.fetch("GetTensorTypeAndShape", x), b.stack(I64, 2)
-    rank = b.fetch("GetDimensionsCount", shape, result=I64)
-    b.check("GetDimensions", shape, dims, 2)
-    b.raw("ReleaseTensorTypeAndShapeInfo", shape, result=VOID)
-    b.refuse(rank.differs(2), "X must have two dimensions.")
-    b.refuse(
-        dims.get("i8", 1).differs(tables["n_columns"]), "X does not have the columns that the kernel tables are for."
-    )
+def _emit_compute(module: ir.Module, task: Builder) -> Builder:
+    run = _emit_run(module, task)
+    b = _OrtFunction(module, "compute", [PTR, PTR], PTR)
+    kernel, context = b.args[0].record(_KERNEL), b.args[1]
+    state, options, b.api = kernel["state"].record(STATE), kernel["options"].record(_OPTIONS), kernel["api"]
+    rows, dims, job = RowTables(state["row_tables"]), b.stack(I64, 2), b.zeros(JOB)
 
-    n_rows, job = dims.get("i8", 0), b.stack(I8, JOB.itemsize).record(JOB)
-    dims.put("i8", 1, tables.n_outputs)
+    def tensor(name: str, index: Operand, width: Value) -> Value:
+        value = b.fetch("KernelContext_GetInput", context, index)
+        shape = b.fetch("GetTensorTypeAndShape", value)
+        rank = b.fetch("GetDimensionsCount", shape, result=I64)
+        b.check("GetDimensions", shape, dims, 2)
+        b.raw("ReleaseTensorTypeAndShapeInfo", shape, result=VOID)
+        b.refuse(rank.differs(2), f"{name} must have two dimensions.")
+        b.refuse(dims.get("i8", 1).differs(width), f"{name} does not have the columns that the kernel tables are for.")
+        if name != "X":
+            b.refuse(dims.get("i8", 0).differs(job["n_rows"]), f"{name} must have as many rows as X.")
+        return value
 
     def output(index: int, rank: int) -> Value:
         return b.fetch("GetTensorMutableData", b.fetch("KernelContext_GetOutput", context, index, dims, rank))
 
-    job["x"], job["n_rows"] = b.fetch("GetTensorMutableData", x), n_rows
-    job["row_stride"], job["column_stride"] = tables["n_columns"] * item, item
-    job["scores"], job["best"] = output(0, 2), output(1, 1) if labels else 0
-    work = b.stack(I8, _WORK.itemsize).record(_WORK)
+    job["x"] = b.fetch("GetTensorMutableData", tensor("X", 0, width_of_x(state)))
+    job["n_rows"] = dims.get("i8", 0)
+    job["row_stride"], job["column_stride"] = width_of_x(state) * options["item_size"], options["item_size"]
+    dims.put("i8", 1, state["n_outputs"])
+    job["scores"] = output(0, 2)
+    with b.when(options["labels"].differs(0)):
+        job["best"] = output(1, 1)
+    with b.when(options["ints"].differs(0)):
+        job["ids"] = b.fetch("GetTensorMutableData", tensor("X_int", options["text"] + 2, rows["width_X_int"]))
+    with b.when(options["text"].equals(0)):
+        b.ret(b.call(run, kernel.start, context, job.start))
+    b.ret(_run_with_text(b, run, tensor("X_text", 2, rows["width_X_text"]), job["n_rows"] * rows["width_X_text"], job))
+    return b
+
+
+def _run_with_text(b: _OrtFunction, run: Builder, text: Value, n_values: Value, job: Record) -> Value:
+    """The C API gives a string tensor only as a copy."""
+    kernel, n_bytes = b.args[0].record(_KERNEL), b.fetch("GetStringTensorDataLength", text, result=I64)
+    job["text_ends"] = b.fetch("AllocatorAlloc", kernel["allocator"], (n_values + 1) * 8 + n_bytes)
+    job["text"] = job["text_ends"] + (n_values + 1) * 8
+    job["text_ends"].put("u8", n_values, n_bytes)
+    status = b.variable(b.raw("GetStringTensorContent", text, job["text"], n_bytes, job["text_ends"], n_values))
+    with b.when(status.value.equals(0)):
+        status.value = b.call(run, kernel.start, b.args[1], job.start)
+    b.raw("AllocatorFree", kernel["allocator"], job["text_ends"])
+    return status.value
+
+
+def _emit_run(module: ir.Module, task: Builder) -> Builder:
+    """`run(kernel, context, job)` gives a status."""
+    b = _OrtFunction(module, "run", [PTR, PTR, PTR], PTR)
+    kernel, context, job = b.args
+    b.api, n_rows, work = kernel.record(_KERNEL)["api"], job.record(JOB)["n_rows"], b.zeros(_WORK)
     task_rows = (n_rows // (_TASK_ROWS * _MAX_TASKS) + 1) * _TASK_ROWS
-    work["kernel"] = kernel.start
-    work["job"] = job.start
-    work["task_rows"] = task_rows
-    work["failed"] = 0
+    work["kernel"], work["job"], work["task_rows"] = kernel, job, task_rows
     for one_task in b.branches(n_rows <= _TASK_ROWS):
         if one_task:
             b.call(task, work.start, 0)
@@ -232,36 +263,42 @@ def _emit_compute(module: ir.Module, dtype: Dtype, labels: bool, task: Builder) 
 
 
 def _custom_op(
-    module: ir.Module, dtype: Dtype, labels: bool, create: Builder, compute: Builder, destroy: Builder
+    module: ir.Module, operator: fmt.Operator, create: Builder, compute: Builder, destroy: Builder
 ) -> ir.GlobalVariable:
     """A constant `struct OrtCustomOp`, as of API version 17."""
-    name = fmt.operator_name(dtype, labels=labels)
 
-    def getter(result: Type, first: int | str, second: int | None = None) -> ir.Function:
-        """A function of (operator, index). Some callers pass no index, and then it is not read."""
-        b = Builder(module, module.get_unique_name(f"{name}_field"), [PTR, I64], result)
-        value = b.constant(first) if isinstance(first, str) else b.value(first, result)
-        b.ret(value if second is None else b.select(b.args[1].equals(0), value, second))
-        return b.function
+    def getter(result: Type, *values: int | str) -> ir.Function:
+        """A function of (operator, index). With one value, some callers pass no index, and it is not read."""
+        name = "_".join(map(str, ("get", result, *values)))
+        if name not in module.globals:
+            b = Builder(module, name, [PTR, I64], result)
+            chosen, *others = (b.constant(v) if isinstance(v, str) else b.value(v, result) for v in values)
+            for index, other in enumerate(others, start=1):
+                chosen = b.select(b.args[1].equals(index), other, chosen)
+            b.ret(chosen)
+        return module.globals[name]
 
+    b = Builder(module, f"create_{operator.name}", [PTR] * 4, PTR)
+    options = [np.dtype(operator.dtype).itemsize, operator.labels, operator.text, operator.ints]
+    b.ret(b.call(create, b.constant(options), *b.args[1:]))
+    inputs = [_FLOAT if operator.dtype == "float32" else _DOUBLE, _UINT8]
+    inputs += [_STRING] * operator.text + [_INT64] * operator.ints
     zero, one, null = getter(I32, 0), getter(I32, 1), PTR(None)
     members = [
         I32(_API_VERSION),
         null,  # CreateKernel; its V2 below can report an error
-        getter(PTR, name),
+        getter(PTR, operator.name),
         getter(PTR, "CPUExecutionProvider"),
-        *(getter(I32, _FLOAT if dtype == "float32" else _DOUBLE, _UINT8), getter(I64, 2)),  # inputs
-        *(getter(I32, _FLOAT, _INT64), getter(I64, 2 if labels else 1)),  # outputs
+        *(getter(I32, *inputs), getter(I64, len(inputs))),
+        *(getter(I32, _FLOAT, _INT64), getter(I64, 1 + operator.labels)),  # outputs
         *(null, destroy.function),  # KernelCompute, KernelDestroy
         *(zero, zero, zero),  # every input and output is required; default memory
         *(one, one, one, one),  # for variadic inputs and outputs, of which there are none
-        *(create.function, compute.function),  # CreateKernelV2, KernelComputeV2
+        *(b.function, compute.function),  # CreateKernelV2, KernelComputeV2
         null,  # InferOutputShapeFn
         *(one, getter(I32, 2**31 - 1)),  # the first and last opset
     ]
     value = ir.Constant.literal_struct(members)
-    operator = ir.GlobalVariable(module, value.type, name)
-    operator.linkage = "internal"
-    operator.global_constant = True
-    operator.initializer = value
-    return operator
+    variable = ir.GlobalVariable(module, value.type, operator.name)
+    variable.linkage, variable.global_constant, variable.initializer = "internal", True, value
+    return variable

@@ -1,6 +1,7 @@
 """What the emitted functions share: an opened model, the scratch memory of one call, and the rows being scored."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 import numpy as np
@@ -9,17 +10,29 @@ from llvmlite import ir
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import I64, POINTER, PTR, Builder, Record, Value
 from treelr_export.kernel.isa import ISAS, Isa
+from treelr_export.kernel.rows.row_format import ROWS
 from treelr_export.kernel.simd import Simd
 
 POOL_SLOTS, CACHE_LINE = 64, 64
 LANE_ROWS = 4  # how many rows the lanes can take side by side
 TILE_BYTES = 32  # how much of each row the block engine transposes at a time
-AREAS = ("sums", "row", "reached", "moving", "columns", "ranks", "ladder", "candidates", "indices", "masks")
+AREAS = (
+    *("sums", "row", "reached", "moving", "columns", "ranks", "ladder", "candidates", "indices", "masks"),
+    *("numbers", "cells", "keys", "found", "registers", "matrix"),
+)
+CELL = np.dtype([("value", "u8"), ("length", "u8")])  # see `rows.reading`
+KEY = np.dtype([("word", "u8"), ("slot", "u4"), ("tag", "u4")])  # see `rows.lookup`
 
 # `allocate(context, size)` returns memory or null; `release(context, memory)` frees it.
 ALLOCATOR = np.dtype([("allocate", POINTER), ("release", POINTER), ("context", POINTER)])
-# An opened model is this record, a pool of scratch memory, and at TABLES_AT an aligned copy of the tables.
-STATE = np.dtype([*ALLOCATOR.descr, ("memory", POINTER), ("scratch_size", "u8"), *((area, "u8") for area in AREAS)])
+# An opened model is this record, a pool of scratch memory, at TABLES_AT an aligned copy of the tables, and the indexes.
+STATE = np.dtype(
+    [
+        *ALLOCATOR.descr,
+        *((name, POINTER) for name in ("memory", "row_tables", "indexes")),
+        *((name, "u8") for name in ("n_outputs", "scratch_size", *AREAS)),
+    ]
+)
 POOL_AT = 256
 TABLES_AT = POOL_AT + POOL_SLOTS * CACHE_LINE
 # Strides are in bytes. `scores` is float32 (n_rows, n_outputs); `best` is int64 (n_rows,), or null.
@@ -31,6 +44,12 @@ JOB = np.dtype(
         ("column_stride", "i8"),
         ("scores", POINTER),
         ("best", POINTER),
+        # What follows is read from `first_row` on.
+        ("first_row", "u8"),
+        ("inputs", POINTER),  # a `reading.INPUT` for each of the row tables' columns; or null, for `x` and these:
+        ("text", POINTER),  # the bytes of X_text
+        ("text_ends", POINTER),  # uint64: 0, and where each of its values ends
+        ("ids", POINTER),  # X_int
     ]
 )
 
@@ -38,23 +57,37 @@ JOB = np.dtype(
 Require: TypeAlias = Callable[..., None]
 
 
-class Tables:
+class Sections:
     """The header's fields by name, and the sections."""
 
+    layout: fmt.Layout
+
     def __init__(self, start: Value) -> None:
-        self.start, self.header = start, start.record(fmt.HEADER)
+        self.start, self.header = start, start.record(self.layout.header)
 
     def __getitem__(self, name: str) -> Value:
         return self.header[name]
-
-    def for_isa(self, name: str, isa: Isa) -> Value:
-        return self.header.address(name).get("u4", ISAS.index(isa))
 
     def section(self, name: str) -> Value:
         return self.start + self[f"at_{name}"]
 
     def record(self, name: str, index: Value) -> Record:
-        return self.section(name).record(fmt.SECTIONS[name], index)
+        return self.section(name).record(self.layout.sections[name], index)
+
+
+class RowTables(Sections):
+    layout = ROWS
+
+    @property
+    def reads_x_itself(self) -> Value:
+        return (self["width_X"] | self["width_X_text"] | self["width_X_int"]).equals(0)
+
+
+class Tables(Sections):
+    layout = fmt.TREES
+
+    def for_isa(self, name: str, isa: Isa) -> Value:
+        return self.header.address(name).get("u4", ISAS.index(isa))
 
     @property
     def first_set_mask(self) -> Value:
@@ -76,9 +109,11 @@ class Tables:
     def reached_stride(self) -> Value:
         return (self["n_trees"] // fmt.LANES + 1) * (fmt.LANES * 4)
 
-    @property
-    def n_outputs(self) -> Value:
-        return self["n_bias"] + self["link"].equals(fmt.LOGISTIC).to(I64)
+
+def width_of_x(state: Record) -> Value:
+    """How many columns an opened model's X has."""
+    rows = RowTables(state["row_tables"])
+    return state.start.b.select(rows.reads_x_itself, Tables(state.start + TABLES_AT)["n_columns"], rows["width_X"])
 
 
 class Stage(Builder):
@@ -93,12 +128,24 @@ class Stage(Builder):
         self.state, self.job = self.args[0].record(STATE), self.args[2].record(JOB)
         self.tables = Tables(self.args[0] + TABLES_AT)
 
+    @property
+    def rows(self) -> RowTables:
+        return RowTables(self.state["row_tables"])
+
     def area(self, name: str) -> Value:
         return self.args[1] + self.state[name]
 
     def sums(self, margin: Value | int) -> Value:
         """One margin of each row in the block, as float32."""
         return self.area("sums") + margin * sums_stride(self.isa)
+
+    def register(self, index: Value) -> Value:
+        """A value for each row in the block, as float64."""
+        return self.area("registers") + index * _whole_vectors(self.job["n_rows"], self.isa) * 8
+
+    def doubles(self) -> AbstractContextManager[Value]:
+        """A loop over the block's rows, a vector of float64 at a time."""
+        return self.loop(0, self.job["n_rows"], self.simd.size // 8)
 
     def run(self, stage: "Stage", *extra_args: Value) -> None:
         self.call(stage, *self.args[:3], *extra_args)
@@ -122,12 +169,22 @@ def sums_stride(isa: Isa) -> int:
     return 4 * isa.block_rows + CACHE_LINE  # not a power of two, or many margins would share one cache set
 
 
-def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
+def _whole_vectors(n_rows: Value, isa: Isa) -> Value:
+    lanes = isa.vector_bytes // 8
+    return (n_rows + (lanes - 1)) & -lanes
+
+
+def matrix_stride(n_rows: Value, isa: Isa, item_size: Value | int) -> Value:
+    """The bytes from one column of the area `matrix` to the next."""
+    return _whole_vectors(n_rows, isa) * item_size
+
+
+def area_sizes(tables: Tables, rows: RowTables, isa: Isa) -> dict[str, Value | int]:
     """The bytes of each of `AREAS`, the parts of one call's scratch memory."""
     size = isa.vector_bytes
     return {
         # Every engine.
-        "sums": (tables["n_bias"] + 1) * sums_stride(isa),
+        "sums": (tables["n_bias"] + rows["n_scores"] + 1) * sums_stride(isa),
         # The lanes and the walk.
         "row": tables.n_row_bytes + 256 * LANE_ROWS,
         "reached": tables.reached_stride * LANE_ROWS,
@@ -139,6 +196,13 @@ def area_sizes(tables: Tables, isa: Isa) -> dict[str, Value | int]:
         "candidates": fmt.PIECE_LEAVES * size,
         "indices": fmt.GROUP_PIECES * 8 * size,
         "masks": tables.n_masks * size,
+        # Before and after the trees.
+        "numbers": 8 * isa.block_rows,
+        "cells": CELL.itemsize * isa.block_rows,
+        "keys": KEY.itemsize * isa.block_rows,
+        "found": 4 * isa.block_rows,
+        "registers": rows["n_registers"] * (8 * isa.block_rows),
+        "matrix": (~rows.reads_x_itself).to(I64) * tables["n_columns"] * tables["item_size"] * isa.block_rows,
     }
 
 

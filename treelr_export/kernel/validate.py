@@ -11,7 +11,9 @@ from treelr_export.kernel.blocks.route import check_groups
 from treelr_export.kernel.builder import I64, PTR, Builder, Value
 from treelr_export.kernel.isa import ISAS
 from treelr_export.kernel.lanes import check_lanes
-from treelr_export.kernel.stage import Require, Tables
+from treelr_export.kernel.rows.row_checks import check_row_tables
+from treelr_export.kernel.rows.row_format import ROWS, row_tables_at
+from treelr_export.kernel.stage import Require, RowTables, Sections, Tables
 from treelr_export.kernel.walk import check_keys, check_walk
 
 
@@ -27,17 +29,32 @@ def emit_validate(module: ir.Module) -> Builder:
         with b.when(~reduce(and_, conditions)):
             b.ret(b.constant(f"The kernel tables in this model are damaged ({part}). Export the model again."))
 
-    require("size", n_bytes >= fmt.HEADER.itemsize + fmt.SLACK, n_bytes <= fmt.MAX_BYTES)
-    require("format", tables["magic"].equals(fmt.MAGIC), tables["item_size"].equals(b.args[2]))
-    end = b.value(fmt.HEADER.itemsize)
-    for name, dtype in fmt.SECTIONS.items():  # in order and apart, so that rearranging one changes no other
-        require("sections", tables[f"at_{name}"] >= end)
-        end = tables[f"at_{name}"] + tables[f"n_{name}"] * dtype.itemsize
-    require("sections", end + fmt.SLACK <= n_bytes)
+    def check_sections(part: Sections, size: Value) -> None:
+        require("size", size >= part.layout.header.itemsize + fmt.SLACK, size <= fmt.MAX_BYTES)
+        end = b.value(part.layout.header.itemsize)
+        for name, dtype in part.layout.sections.items():  # in order and apart, so that rearranging one changes no other
+            require("sections", part[f"at_{name}"] >= end)
+            end = part[f"at_{name}"] + part[f"n_{name}"] * dtype.itemsize
+        require("sections", end + fmt.SLACK <= size)
+
+    check_sections(tables, n_bytes)
+    has_rows = tables["magic"].equals(fmt.MAGIC[2])
+    require("format", has_rows | tables["magic"].equals(fmt.MAGIC[1]), tables["item_size"].equals(b.args[2]))
     for check in (_check_header, check_bands, check_groups, check_keys, check_walk, check_lanes):
         check(b, tables, require)
+    with b.when(has_rows):
+        rows = row_tables(b, tables)
+        check_sections(rows, n_bytes - row_tables_at(tables["at_nodes"], tables["n_nodes"]))
+        check_row_tables(b, tables, rows, require)
     b.ret(0)
     return b
+
+
+def row_tables(b: Builder, tables: Tables) -> RowTables:
+    """Those that follow the tree tables, or for version 1 empty ones."""
+    stored = tables.start + row_tables_at(tables["at_nodes"], tables["n_nodes"])
+    empty = b.constant([0] * (ROWS.header.itemsize // 8 + 1))
+    return RowTables(b.select(tables["magic"].equals(fmt.MAGIC[2]), stored, empty))
 
 
 def _check_header(b: Builder, tables: Tables, require: Require) -> None:

@@ -5,6 +5,7 @@
 - `categories`: which known category a value spells.
 - `evaluate`: the plain NumPy evaluator, which defines what all of these mean.
 - `prune` and `precision`: passes from a model to an equal one.
+- `row_plan`: what happens to each column before the trees, for the graph and the kernel alike.
 - `splits`: a forest's distinct tests, which the engines run.
 - `hash`: the hash that an exported file stores.
 - `arrays`: array type names and index arithmetic.

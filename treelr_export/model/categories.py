@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import filterfalse
 from typing import TypeAlias
 
 # Text that stands for a missing value, unless the model knows it as a category. pandas' list is the first.
@@ -57,10 +58,10 @@ class KnownCategories:
         if not fits:
             if trimmed in _MISSING:
                 return ""
-            number = _number(trimmed) if self._all_numbers else _whole_number(trimmed)
+            number = _number(trimmed) if self.all_numbers else _whole_number(trimmed)
             if number and not _overflows(trimmed, number):
                 fits = self._fits(number, self._by_number)
-                if fits and not self._all_numbers:
+                if fits and not self.all_numbers:
                     fits = [category for category in fits if _whole_number(category.strip())]
             elif self._by_folded is not None:
                 fits = self._fits(_folded(trimmed), self._by_folded)
@@ -88,12 +89,20 @@ class KnownCategories:
         """Whether a key of `by_value` fits several categories, or an ID such as `12e45678` whose digits it has lost."""
         first, *others = self.by_value[value]
         has_exponent = "e" in first.lower() and not _is_boolean(first)
-        return bool(others) or (has_exponent and (not self._all_numbers or _overflows(first, value)))
+        return bool(others) or (has_exponent and (not self.all_numbers or _overflows(first, value)))
 
     @cached_property
     def read_as_nan(self) -> list[str]:
         """The categories that `pandas.read_csv` turns into NaN."""
         return [text for text in _PANDAS_MISSING if text in self._categories]
+
+    def spellings(self) -> list[str]:
+        """Any ASCII or Chinese text that `of_text` does not take for a new category is one of these, but for letter
+        case, and whitespace, punctuation or zeros at either end. In a column of numbers, that holds for digits."""
+        not_ascii = [_trimmed(category) for category in self._categories if not category.isascii()]
+        numbers = filterfalse(str.isdigit, self._categories) if self.all_numbers else ()
+        others = [*not_ascii, *map(_folded, not_ascii), *filter(None, map(_number, map(str.strip, numbers)))]
+        return [*self._categories, *MISSING, *others]
 
     def _fits(self, spelling: str, index: _Index) -> Sequence[str]:
         others = index.get(spelling, ())
@@ -123,7 +132,7 @@ class KnownCategories:
         return self._index(lambda category: _folded(_trimmed(category)))
 
     @cached_property
-    def _all_numbers(self) -> bool:
+    def all_numbers(self) -> bool:
         """In any other column, such as versions or hexadecimal IDs, `1.10` is not `1.1` and `1e2` is not `100`."""
         return all(text in _MISSING or _number(text) for text in map(str.strip, self._categories))
 

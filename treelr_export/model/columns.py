@@ -1,13 +1,13 @@
 """The columns that a model reads, and rows of them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, repeat
+from itertools import count
 
 import numpy as np
 
-from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.categories import KnownCategories
 
 UNSEEN = -1.0
@@ -47,37 +47,12 @@ class Column:
         return KnownCategories(self.codes)
 
 
-class CategoryIds:
-    """Integer ids for a text column: its categories in order, then the missing value, then `unseen` for any other.
-
-    `known` is None for a column that the graph does not read, whose spelling is therefore of no account.
-    """
-
-    def __init__(self, categories: Sequence[str], unseen: int, *, is_read: bool = True) -> None:
-        first_id = unseen - len(categories) - 1
-        self._ids = dict(zip((*categories, ""), count(first_id)))
-        self._unseen = unseen
-        self.known = KnownCategories(self._ids) if is_read else None
-
-    def __call__(self, values: Collection[str]) -> Ints:
-        """The ids of exactly these spellings, as the graph looks them up."""
-        return np.fromiter(map(self._ids.get, values, repeat(self._unseen)), np.int64, len(values))
-
-    def of_text(self, values: Collection[str]) -> Ints:
-        """The ids of the categories that these texts spell."""
-        try:
-            return np.fromiter(map(self._ids.__getitem__, values), np.int64, len(values))
-        except KeyError:
-            respellings = self.known.respellings(values) if self.known else {}
-        return self(list(map(respellings.get, values, values)) if respellings else values)
-
-
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Rows as the graph takes them: the numeric columns in order, and the text columns in order."""
 
     numbers: Array  # float32 or float64, (n_rows, n_numeric); NaN is missing
-    text: Array  # object holding str, (n_rows, n_text); "" is missing. Only for a Predictor, it may hold `CategoryIds`
+    text: Array  # object holding str, (n_rows, n_text); "" is missing
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -87,6 +87,10 @@ def apply_link(link: Link, x: Floats) -> Floats:
     return x
 
 
+def n_outputs_of(link: Link, n_margins: int) -> int:
+    return int(apply_link(link, np.ones((1, n_margins))).shape[1])
+
+
 def _apply_step(step: Step, x: Floats) -> Floats:
     match step:
         case "sigmoid":

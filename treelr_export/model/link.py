@@ -1,7 +1,10 @@
 """What turns margins into probabilities or predictions: a short chain of steps, each on a (n_rows, n) matrix."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+import numpy as np
 
 from treelr_export.model.arrays import Floats
 
@@ -60,3 +63,16 @@ LOGISTIC: Link = ("sigmoid", "complement")
 PROBIT: Link = ("probit", "complement")
 SOFTMAX: Link = ("softmax",)
 ONE_VS_REST: Link = ("sigmoid", "normalize")
+
+
+def probit_polynomial() -> Floats:
+    """For an engine with no erfc: coefficients, highest first, that keep 1e-7 of relative precision in the tail.
+
+    With z = |x| / sqrt(2) and t = 2 / (2 + z), log(erfc(z) / t) + z * z is close to this polynomial in t.
+    """
+
+    def exact(t: Floats) -> Floats:
+        return np.array([math.log(math.erfc(z) * (2 + z) / 2) + z * z for z in 2 / t - 2])
+
+    fitted = np.polynomial.Chebyshev.interpolate(exact, 10, (0.1, 1)).convert(kind=np.polynomial.Polynomial)
+    return np.asarray(fitted.coef.round(8)[::-1], np.float64)  # rounded, so that every machine writes the same bytes

@@ -1,6 +1,9 @@
 """Score rows with an exported file. `Predictor` is defined here, because pickles name this module.
 
 engines         What runs a file: the kernel, or stock onnxruntime
+row_reader      A caller's rows by Python's rules
+column_scorer   Tables and dicts, read in place by the kernel; sparse_rows does sparse matrices
+tasks, fork     Threads
 inspect         A description of a file, for `treelr-export inspect`
 benchmark       Latency by engine and batch size; benchmark_plot draws it
 
@@ -9,19 +12,18 @@ benchmark       Latency by engine and batch size; benchmark_plot draws it
 
 import os
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import ModelLike, Signature, columns_of, load_model
+from treelr_export.graph.metadata import ModelLike, Signature, load_model
 from treelr_export.graph.outputs import predicted_class
 from treelr_export.graph.partition import split_at_operator
 from treelr_export.graph.protos import ModelProto
 from treelr_export.model.arrays import Array
-from treelr_export.model.columns import Rows
 from treelr_export.predictor.engines import KernelEngine, Outputs, StockEngine
+from treelr_export.predictor.row_reader import RowReader
 
 
 class Predictor:
@@ -78,20 +80,13 @@ class Predictor:
             self.feature_names_in_ = np.array(signature.names, object)
         self._bytes = proto.SerializeToString()
 
-        partition = split_at_operator(proto, signature)
+        partition, reader = split_at_operator(proto, signature), RowReader(proto, signature)
         self.engine: Literal["kernel", "onnxruntime"] = "kernel" if partition else "onnxruntime"
         self._engine = (
-            KernelEngine(partition, signature, self.threads)
-            if partition
-            else StockEngine(proto, signature, self.threads)
+            KernelEngine(partition, reader, self.threads) if partition else StockEngine(proto, reader, self.threads)
         )
-        self._category_ids = self._engine.category_ids
-        self._columns = columns_of(proto) if signature.text and not self._category_ids else ()
-
-        # The fast path passes a NumPy array straight to the kernel, and returns None for any other input.
-        self._fast_path: Callable[[object], Array | None] = _no_fast_path
-        if isinstance(self._engine, KernelEngine) and self._engine.is_whole_model and not signature.text:
-            self._fast_path = self._engine.kernel.try_scores if threads == 1 else self._engine.try_scores
+        fast_path = self._engine.fast_path() if isinstance(self._engine, KernelEngine) else None
+        self._fast_path: Callable[[object], Array | None] = fast_path or _no_fast_path
         self._fast_proba = _no_fast_path if signature.classes is None else self._fast_path
 
     def __reduce__(self) -> tuple[type["Predictor"], tuple[bytes, int]]:
@@ -125,7 +120,7 @@ class Predictor:
             return scores
         if self.signature.classes is None:
             raise TreeLRError("This model is a regressor, so it has no probabilities. Call predict.")
-        return self._scores(X)
+        return self._engine.scores(X)
 
     def predict(self, X: object) -> Array:
         """Each row's class, as in the output `label`, or a regressor's prediction.
@@ -150,7 +145,7 @@ class Predictor:
         """
         scores = self._fast_path(X)
         if scores is None:
-            scores = self._scores(X)
+            scores = self._engine.scores(X)
         if self.signature.classes is not None:
             labels: Array = self.classes_[predicted_class(self.signature, scores)]
             return labels
@@ -178,52 +173,7 @@ class Predictor:
         >>> {name: values.tolist() for name, values in outputs.items()}
         {'prediction': [[4.0]], 'leaves': [[2]]}
         """
-        return self._engine(self._rows(X))
-
-    def _scores(self, X: object) -> Array:
-        return self._engine.scores(self._rows(X))
-
-    def _rows(self, X: object) -> Rows:
-        signature = self.signature
-        absent = 0.0
-        if is_sparse(X):
-            self._refuse_stored_zero(X)
-            absent = self._absent_value()
-        return to_rows(
-            X,
-            names=signature.names,
-            text=signature.text,
-            named=signature.named,
-            absent=absent,
-            columns=self._columns,
-            ids=self._category_ids,
-        )
-
-    def _refuse_stored_zero(self, X: Any) -> None:
-        if self.signature.source.get("stored_zero") == "unclear" and _stores_zero(X):
-            raise TreeLRError(
-                "The sparse matrix stores a zero. XGBoost reads that as a value, but this file reads every 0 as "
-                "missing, since the model was fitted on sparse rows. If those stored no zeros, call "
-                "X.eliminate_zeros() first. Otherwise export the model again with missing=nan (--missing nan)."
-            )
-
-    def _absent_value(self) -> float:
-        """What the source model reads for an entry that a sparse matrix does not store."""
-        meaning = self.signature.source.get("absent", "zero")
-        if meaning not in ("zero", "missing"):
-            raise TreeLRError(
-                "This model's XGBoost trees were fitted on dense rows. They would read the absent entries of a sparse "
-                "matrix as missing values, while its other parts read them as 0. Pass a dense array."
-            )
-        return np.nan if meaning == "missing" else 0.0
-
-
-def _stores_zero(X: Any) -> bool:
-    stored = X.tocsr()
-    if not stored.has_canonical_format:  # repeated entries may add up to zero
-        stored = stored.copy()
-        stored.sum_duplicates()
-    return not stored.data.all()
+        return self._engine(X)
 
 
 def _no_fast_path(_: object) -> None:

@@ -1,30 +1,36 @@
 """The ways to run an exported file in this process. Each takes rows and gives the file's outputs by name."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from copy import copy, deepcopy
-from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from treelr_export.data.frames import is_sparse
+from treelr_export.data.values import NUMERIC_KINDS
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import CATEGORY_IDS, Signature
+from treelr_export.graph.metadata import Signature
 from treelr_export.graph.outputs import specs_of
 from treelr_export.graph.partition import Partition, split_at_operator
 from treelr_export.graph.protos import ModelProto
 from treelr_export.kernel.denormals import flushes_denormals, keeping_denormals
 from treelr_export.kernel.packing import engines_of, forcing
+from treelr_export.kernel.rows.row_packing import narrowed
 from treelr_export.kernel.runtime import Kernel
-from treelr_export.model.arrays import Array
-from treelr_export.model.columns import CategoryIds, Rows
+from treelr_export.model.arrays import Array, Ints
+from treelr_export.model.columns import Rows
+from treelr_export.predictor.column_scorer import ColumnScorer
 from treelr_export.predictor.fork import PerProcess
+from treelr_export.predictor.row_reader import RowReader, canonical_csr
+from treelr_export.predictor.sparse_rows import SparseScorer
+from treelr_export.predictor.tasks import TASK_ROWS, Tasks
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 Outputs: TypeAlias = dict[str, Array]
-_TASK_ROWS = 2048  # the fewest rows for which waking another thread pays
 
 
 @keeping_denormals()
@@ -55,13 +61,13 @@ class _Session:
         else:  # it has no threads, so a forked child can share it
             session = open_session(proto)
             self._session = lambda: session
-        self._inputs = [value.name for value in proto.graph.input]
+        self.inputs = [value.name for value in proto.graph.input]
         self._outputs = [value.name for value in proto.graph.output]
 
     def __call__(self, feed: Outputs) -> Outputs:
         session = self._session()
         try:
-            results = session.run(self._outputs, {name: feed[name] for name in self._inputs})
+            results = session.run(self._outputs, {name: feed[name] for name in self.inputs})
         except Exception as error:  # onnxruntime's errors share no other base class
             raise TreeLRError(f"onnxruntime cannot run the model: {str(error)[:300]}. Export it again.") from error
         return dict(zip(self._outputs, results, strict=True))
@@ -70,88 +76,123 @@ class _Session:
 class StockEngine:
     """onnxruntime without the kernel library, which runs the file's standard operators."""
 
-    category_ids: tuple[CategoryIds, ...] = ()  # none: it takes the strings themselves
+    def __init__(self, proto: ModelProto, reader: RowReader, threads: int) -> None:
+        self.reader, self._session = reader, _Session(proto, threads)
 
-    def __init__(self, proto: ModelProto, signature: Signature, threads: int) -> None:
-        self._signature, self._session = signature, _Session(proto, threads)
-
-    def __call__(self, rows: Rows) -> Outputs:
+    def __call__(self, X: object, first_row: int = 0) -> Outputs:
         if flushes_denormals():
             with keeping_denormals():
-                return self(rows)
-        return self._session(self._signature.feed(rows))
+                return self(X, first_row)
+        return self._session(self.reader.signature.feed(self.reader.rows(X, first_row)))
 
-    def scores(self, rows: Rows) -> Array:
-        return self(rows)[self._signature.scores]
+    def scores(self, X: object) -> Array:
+        return self(X)[self.reader.signature.scores]
 
 
 class KernelEngine:
     """The kernel, with onnxruntime for any nodes before and after it."""
 
-    def __init__(self, partition: Partition, signature: Signature, threads: int) -> None:
-        self._signature, self._sums, self._threads = signature, partition.sums, threads
+    def __init__(self, partition: Partition, reader: RowReader, threads: int) -> None:
+        self.reader, self._signature, self._partition = reader, reader.signature, partition
         self._front = _Session(partition.front, threads) if partition.front else None
         self._tail = _Session(partition.tail, threads) if partition.tail else None
-        self._from_scores = [(spec.name, spec.from_scores) for spec in specs_of(signature) if spec.from_scores]
-        self._pool = PerProcess(partial(ThreadPoolExecutor, threads - 1)) if threads > 1 else None
-        self.kernel = Kernel(partition.tables, signature.dtype)
-        self.category_ids, self._read_text = partition.category_ids, partition.read_text
-        self.is_whole_model = partition.front is None and partition.sums == signature.scores
-        if partition.sums == signature.scores and signature.classes and self.kernel.n_outputs != len(signature.classes):
+        self._from_scores = [(spec.name, spec.from_scores) for spec in specs_of(self._signature) if spec.from_scores]
+        self._tasks = Tasks(threads)
+        self._kernel = Kernel(partition.tables, self._signature.dtype)
+        self._gives_scores = partition.sums == self._signature.scores
+        self._check_tables()
+
+    def _check_tables(self) -> None:
+        signature, kernel = self._signature, self._kernel
+        if self._gives_scores and signature.classes and kernel.n_outputs != len(signature.classes):
             raise TreeLRError("The kernel tables in this model are damaged (classes). Export the model again.")
+        widths = {name: len(columns) for name, columns in signature.inputs.items()}
+        if not self._front and any(width not in (0, widths.get(name)) for name, width in kernel.widths.items()):
+            raise TreeLRError("The kernel tables in this model are damaged (inputs). Export the model again.")
 
-    def with_tables(self, tables: Array) -> "KernelEngine":
-        other = copy(self)
-        other.kernel = Kernel(tables, self._signature.dtype)
-        return other
+    def fast_path(self) -> Callable[[object], Array | None] | None:
+        """If there is one, a function that gives the scores of the input that callers with one row mostly pass, with
+        the least work, and None for any other: a NumPy array, or for a model that reads text a dict."""
+        if self._front or not self._gives_scores:
+            return None
+        if self._signature.text:
+            return self._columns.try_row if len(self._columns.template) and self._signature.named else None
+        return self._kernel.try_scores if self._tasks.threads == 1 else self._try_small_array
 
-    def __call__(self, rows: Rows) -> Outputs:
-        outputs = self._run(rows, tail=True)
+    def _try_small_array(self, X: object) -> Array | None:
+        return self._kernel.try_scores(X) if type(X) is np.ndarray and X.ndim and len(X) < 2 * TASK_ROWS else None
+
+    def __call__(self, X: object, first_row: int = 0) -> Outputs:
+        outputs = self._run(X, first_row, tail=True)
         for name, compute in self._from_scores:
             outputs[name] = compute(self._signature, outputs[self._signature.scores])
         return {name: outputs[name] for name in self._signature.outputs}
 
-    def scores(self, rows: Rows) -> Array:
-        return self._run(rows, tail=self._sums != self._signature.scores)[self._signature.scores]
+    def scores(self, X: object) -> Array:
+        return self._run(X, 0, tail=not self._gives_scores)[self._signature.scores]
 
-    def try_scores(self, X: object) -> Array | None:
-        """The kernel's fast path, for an array that is too small to split between threads."""
-        return self.kernel.try_scores(X) if type(X) is np.ndarray and X.ndim and len(X) < 2 * _TASK_ROWS else None
-
-    def _run(self, rows: Rows, *, tail: bool) -> Outputs:
+    def _run(self, X: object, first_row: int, *, tail: bool) -> Outputs:
         if flushes_denormals():  # the kernel guards itself, but casts and onnxruntime do not
             with keeping_denormals():
-                return self._run(rows, tail=tail)
-        feed = self._signature.feed(rows)
-        if self._read_text:
-            feed[CATEGORY_IDS] = self._ids_of(rows.text)
-        (matrix,) = self._front(feed).values() if self._front else (feed["X"],)
-        outputs = {self._sums: self._kernel_scores(matrix)}
-        return outputs | self._tail(feed | outputs) if tail and self._tail else outputs
+                return self._run(X, first_row, tail=tail)
+        after, feed = self._tail if tail else None, {}
+        if self._front or (after and after.inputs != [self._partition.sums]):
+            X = self.reader.rows(X, first_row)
+            feed = self._signature.feed(X)
+        sums = self._matrix_sums(*self._front(feed).values()) if self._front else self._sums(X, first_row)
+        outputs = {self._partition.sums: sums}
+        return outputs | after(feed | outputs) if after else outputs
 
-    def _ids_of(self, text: Array) -> Array:
-        if text.dtype == object:
-            return np.column_stack([self.category_ids[index](text[:, index].tolist()) for index in self._read_text])
-        return text if len(self._read_text) == text.shape[1] else text[:, self._read_text]
+    def _sums(self, X: Any, first_row: int) -> Array:
+        """The operator's first output."""
+        signature = self._signature
+        if is_sparse(X):
+            if not signature.text and X.shape[1:] == (len(signature.names),) and X.dtype.kind in NUMERIC_KINDS:
+                return self._sparse_sums(canonical_csr(X), self.reader.absent_value_in(X))
+        elif not isinstance(X, Rows) and (signature.text or not isinstance(X, np.ndarray)):
+            sums = self._columns.try_row(X) if signature.named and not signature.text else None
+            if sums is not None or (sums := self._columns.try_scores(X, first_row)) is not None:
+                return sums
+        rows = self.reader.rows(X, first_row)
+        if signature.text:
+            return self._columns.exact_scores(rows)
+        return self._matrix_sums(rows.numbers)
 
-    def _kernel_scores(self, matrix: Array) -> Array:
-        n_tasks = min(self._threads, len(matrix) // _TASK_ROWS)
-        if self._pool is None or n_tasks < 2:
-            return self.kernel.scores(matrix)
-        scores = np.empty((len(matrix), self.kernel.n_outputs), np.float32)
-        size = -(-len(matrix) // (n_tasks * 512)) * 512
-        first, *others = (slice(start, start + size) for start in range(0, len(matrix), size))
-        pending = [self._pool.get().submit(self.kernel.fill, matrix[part], scores[part]) for part in others]
-        self.kernel.fill(matrix[first], scores[first])
-        for task in pending:
-            task.result()
-        return scores
+    def _matrix_sums(self, matrix: Array) -> Array:
+        if self._tasks.threads == 1:
+            return self._kernel.scores(matrix)
+        sums = np.empty((len(matrix), self._kernel.n_outputs), np.float32)
+        self._tasks.map(lambda part: self._kernel.fill(matrix[part], sums[part]), len(matrix))
+        return sums
+
+    def _sparse_sums(self, X: Any, absent: float) -> Array:
+        sums = np.empty((X.shape[0], self._kernel.n_outputs), np.float32)
+        self._tasks.map(partial(self._sparse.fill, X, absent, sums), len(sums))
+        return sums
+
+    @cached_property
+    def _narrow(self) -> tuple[Kernel, Ints]:
+        """A kernel whose X has only the columns that are read, and their positions in the file's X."""
+        tables, read = narrowed(self._partition.tables)
+        return Kernel(tables, self._signature.dtype), read
+
+    @cached_property
+    def _sparse(self) -> SparseScorer:
+        return SparseScorer(*self._narrow, len(self._signature.names))
+
+    @cached_property
+    def _columns(self) -> ColumnScorer:
+        kernel, positions = (
+            (self._kernel, self._kernel.columns["position"]) if len(self._kernel.columns) else self._narrow
+        )
+        return ColumnScorer(kernel, positions.tolist(), self.reader, self._tasks)
 
 
 def every_engine(proto: ModelProto) -> dict[str, Callable[[Rows], Outputs]]:
     """Each path that a row can take through the file, each forced whatever the batch size."""
     signature = Signature.of(proto)
-    stock = StockEngine(proto, signature, 1)
+    reader = RowReader(proto, signature)
+    stock = StockEngine(proto, reader, 1)
     engines: dict[str, Callable[[Rows], Outputs]] = {}
     if signature.tensor_from is None:
         engines["onnxruntime tree operator"] = stock
@@ -159,11 +200,11 @@ def every_engine(proto: ModelProto) -> dict[str, Callable[[Rows], Outputs]]:
         engines["onnxruntime tree operator"] = partial(_in_batches, stock, signature.tensor_from - 1)
         engines["onnxruntime tensor form"] = partial(_repeated, stock, signature.tensor_from)
     if partition := split_at_operator(proto, signature):
-        kernel = KernelEngine(partition, signature, 1)
-        engines |= {
-            f"kernel {name}": kernel.with_tables(forcing(partition.tables, name))
-            for name in engines_of(partition.tables)
-        }
+        KernelEngine(partition, reader, 1)  # which checks the tables before they are read
+        for name in engines_of(partition.tables):
+            engines[f"kernel {name}"] = KernelEngine(
+                replace(partition, tables=forcing(partition.tables, name)), reader, 1
+            )
     return engines
 
 

@@ -260,7 +260,7 @@ def _options_of(onnx: Path, scorer: Scorer) -> tuple[GraphOptions, Decision | No
     facts = signature.source.get("facts", ())
     is_stated = any(fact["topic"] == "threshold" and fact["how"] == "stated" for fact in facts)
     decision = signature.decision if is_stated and len(scorer.classes or ()) == 2 else None
-    return GraphOptions(signature.dtype, outputs, plain=not proto.functions), decision
+    return GraphOptions(signature.dtype, outputs, plain=not proto.functions, int_ids=bool(signature.ints)), decision
 
 
 def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:

@@ -1,0 +1,80 @@
+"""A table's columns in the forms that the kernel reads in place; `kernel.python.sources` lists them."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from treelr_export.errors import TreeLRError
+
+_AS_ARROW = {"ArrowStringArray", "ArrowExtensionArray", "StringArray", "IntegerArray", "FloatingArray"}  # of pandas
+
+
+def source_of(column: Any) -> object:
+    """From one of a `frames.Table`'s columns. None if it has no such form."""
+    kind = type(column).__name__
+    if kind in ("ndarray", "list"):
+        return column
+    if kind in _AS_ARROW and hasattr(column, "__arrow_array__"):
+        column = column.__arrow_array__()
+    elif kind == "Categorical":
+        return column.codes, source_of(column.categories.array)
+    elif kind == "NumpyExtensionArray":
+        return np.asarray(column)
+    if hasattr(column, "num_chunks"):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column.__arrow_c_array__() if hasattr(column, "__arrow_c_array__") else None
+
+
+def arrow_columns(X: Any) -> tuple[str, ...] | None:
+    """The names in a table of pyarrow or polars, whose `arrow_batches` can be read more than once."""
+    if (pa := sys.modules.get("pyarrow")) and isinstance(X, pa.Table | pa.RecordBatch):
+        return tuple(X.schema.names)
+    return tuple(X.columns) if (pl := sys.modules.get("polars")) and isinstance(X, pl.DataFrame) else None
+
+
+class _Stream(ctypes.Structure):
+    """The start of an ArrowArrayStream."""
+
+    _fields_ = tuple((name, CFUNCTYPE(c_int, c_void_p, c_void_p)) for name in ("get_schema", "get_next"))
+
+
+class _Batch(ctypes.Structure):
+    """An ArrowSchema and an ArrowArray. Each ends with the function that releases it, and its private data."""
+
+    _fields_ = (
+        *(("schema", c_int64 * 7), ("release_schema", CFUNCTYPE(None, c_void_p)), ("schema_data", c_void_p)),
+        *(("length", c_int64), ("array", c_int64 * 7), ("release", CFUNCTYPE(None, c_void_p)), ("data", c_void_p)),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def arrow_batches(X: Any) -> Iterator[tuple[int, int]]:
+    """For each batch, the address of its schema and array, valid until the next, and its number of rows."""
+    capsule, batch = X.__arrow_c_stream__(), _Batch()
+    address = _capsule_pointer(capsule, b"arrow_array_stream")
+    stream, schema = _Stream.from_address(address), ctypes.addressof(batch)
+    array = schema + _Batch.length.offset
+    _check(stream.get_schema(address, schema))
+    try:
+        _check(stream.get_next(address, array))
+        while batch.release:
+            try:
+                yield schema, batch.length
+            finally:
+                batch.release(array)
+            _check(stream.get_next(address, array))
+    finally:
+        batch.release_schema(schema)
+
+
+def _check(code: int) -> None:
+    if code:
+        raise TreeLRError(f"The table cannot be read through Arrow's interface (error {code}). Pass a dict of columns.")
