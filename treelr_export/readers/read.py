@@ -7,12 +7,13 @@ from treelr_export.errors import TreeLRError
 from treelr_export.model.scorer import Decision
 from treelr_export.readers.ensembles import reading
 from treelr_export.readers.facts import Fact
-from treelr_export.readers.files.models import load_models
+from treelr_export.readers.files.models import load_with_findings
 from treelr_export.readers.layout.parts import find_parts
 from treelr_export.readers.layout.select import select
 from treelr_export.readers.options import ReadOptions, is_path
 from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.source import Source
+from treelr_export.readers.versions import findings_in_memory
 
 
 def read_model(model: Any, options: ReadOptions | None = None) -> Source:
@@ -27,11 +28,14 @@ def read_model(model: Any, options: ReadOptions | None = None) -> Source:
 
 
 def load(model: Any, options: ReadOptions) -> tuple[Any, ReadOptions]:
-    """The model's objects, and the options with `trust` settled."""
+    """The model's objects, and the options with `trust` settled and the findings on library versions."""
     paths = [model] if is_path(model) else model
     if isinstance(paths, list | tuple) and paths and all(map(is_path, paths)):
-        return load_models(paths, trust=bool(options.trust)), replace(options, trust=bool(options.trust))
-    return model, replace(options, trust=options.trust is not False)
+        model, findings = load_with_findings(paths, trust=bool(options.trust))
+        return model, replace(options, trust=bool(options.trust), findings=findings)
+    with reading(f"its {name_of(model)}"):
+        findings = (*options.findings, *findings_in_memory(model))
+    return model, replace(options, trust=options.trust is not False, findings=findings)
 
 
 def _with_threshold(source: Source, threshold: float) -> Source:

@@ -10,6 +10,7 @@ from tests.readers.ensembles.checking import as_rows, assert_exact, assert_same_
 from tests.strategies import estimator, fitted, frame, numbers, target
 from treelr_export.errors import TreeLRError
 from treelr_export.readers.ensembles import read_ensemble
+from treelr_export.readers.ensembles.common import major_minor
 from treelr_export.readers.facts import Question
 
 X = numbers(nan=0.1, zeros=0.2)
@@ -58,7 +59,6 @@ def test_other_kinds_of_model_are_exact():
         softmax,
         fitted("XGB", X, objective="binary:logitraw"),
         fitted("XGB", X, objective=lambda truth, margin: (margin - truth, np.ones(len(truth)))),
-        fitted("XGB", X, None, objective="reg:quantileerror", quantile_alpha=[0.2, 0.8]),
         xgboost.XGBRegressor(**small).fit(X, targets),
         xgboost.XGBRFClassifier(**small).fit(X, y),
         xgboost.XGBRanker(**small).fit(X, y, qid=np.arange(len(X)) // 30),
@@ -67,6 +67,14 @@ def test_other_kinds_of_model_are_exact():
     assert assert_exact(softmax.get_booster(), X).scorer.classes == (0, 1, 2)
     times = xgboost.DMatrix(X, label_lower_bound=y + 1.0, label_upper_bound=y + 2.0)
     assert assert_exact(xgboost.train({"objective": "survival:aft", "max_depth": 2}, times, 3), X).needs_head is None
+
+
+def test_several_quantiles_are_exact_unless_xgboost_sorts_them():
+    model = fitted("XGB", X, None, objective="reg:quantileerror", quantile_alpha=[0.2, 0.8])
+    if major_minor(xgboost) < (3, 4):
+        assert_same_as_user(model, X)
+    else:
+        assert "sorts each row's quantiles" in read_ensemble(model).needs_head
 
 
 def test_hinge_and_multi_label_models_need_a_head():

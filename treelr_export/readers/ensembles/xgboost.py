@@ -250,6 +250,8 @@ def _outputs(model: Any, saved: Dump) -> tuple[tuple[ClassLabel, ...] | None, Li
     link, objective = _LINKS.get(saved.objective), saved.objective
     if link is None:
         return None, IDENTITY, f"its objective {objective} is not supported"
+    if objective == "reg:quantileerror" and saved.n_margins > 1 and major_minor(xgboost) >= (3, 4):
+        return None, link, "from 3.4 XGBoost sorts each row's quantiles, which the graph cannot; fit a model for each"
     classes: tuple[ClassLabel, ...] | None
     if model is saved.booster:
         is_classifier = link == SOFTMAX or (objective == "binary:logistic" and saved.n_margins == 1)

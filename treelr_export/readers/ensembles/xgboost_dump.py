@@ -67,7 +67,7 @@ def dump(model: xgboost.Booster | xgboost.XGBModel, *, stops_at_best: bool = Fal
     require(not trees or n_margins <= sum(widths), "it has more outputs than trees")
     for output, width in zip(outputs, widths, strict=True):
         require(width in (1, n_margins) and 0 <= output <= n_margins - width, "a tree adds to an unknown output")
-    weights = (boosting | gbtree).get("weight_drop", [1.0] * len(trees))  # beside the model in 3.2, and in it by 3.5
+    weights = (boosting | gbtree).get("weight_drop", [1.0] * len(trees))  # beside the model until 3.2, then in it
     require(len(weights) == len(trees), "its DART weights do not fit its trees")
     base_score = to_float32(np.array(json.loads(sizes["base_score"]))).astype(np.float64)
     return Dump(

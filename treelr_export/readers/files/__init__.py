@@ -4,6 +4,7 @@
 - `pickles`: pickle and joblib files.
 - `skops_files`: skops files.
 - `native`: the formats of XGBoost, LightGBM and CatBoost.
+- `releases`: which release of each library wrote a file.
 - `allowlist`: the names that a file may use without --trust. Others load as placeholders (`treelr_export.inert`).
 - `sandbox`: a trial load in a child process, since a damaged file can crash the library that reads it.
 - `child_process`: how that child is started and limited on each system.

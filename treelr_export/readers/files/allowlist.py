@@ -38,7 +38,7 @@ sklearn._loss.link HalfLogitLink IdentityLink Interval LogitLink LogLink Multino
 sklearn._loss.loss AbsoluteError ExponentialLoss HalfBinomialLoss HalfGammaLoss HalfMultinomialLoss HalfPoissonLoss
 sklearn._loss.loss HalfSquaredError HalfTweedieLoss HalfTweedieLossIdentity HuberLoss PinballLoss
 sklearn.calibration CalibratedClassifierCV _CalibratedClassifier _SigmoidCalibration _TemperatureScaling
-sklearn.compose._column_transformer ColumnTransformer _RemainderColsList make_column_selector
+sklearn.compose._column_transformer ColumnTransformer make_column_selector
 sklearn.compose._target TransformedTargetRegressor
 sklearn.dummy DummyClassifier DummyRegressor
 sklearn.ensemble._bagging BaggingClassifier BaggingRegressor
@@ -75,6 +75,8 @@ sklearn.linear_model._quantile QuantileRegressor
 sklearn.linear_model._ridge Ridge RidgeClassifier RidgeClassifierCV RidgeCV
 sklearn.linear_model._stochastic_gradient SGDClassifier SGDRegressor
 sklearn.linear_model._theil_sen TheilSenRegressor
+sklearn.metrics._scorer _CurveScorer
+sklearn.model_selection._classification_threshold FixedThresholdClassifier TunedThresholdClassifierCV
 sklearn.model_selection._search GridSearchCV RandomizedSearchCV
 sklearn.model_selection._search_successive_halving HalvingGridSearchCV HalvingRandomSearchCV
 sklearn.model_selection._split GroupKFold KFold ShuffleSplit StratifiedKFold StratifiedShuffleSplit TimeSeriesSplit
@@ -112,6 +114,7 @@ scipy.sparse._csc csc_array csc_matrix
 scipy.sparse._csr csr_array csr_matrix
 treelr_export.model.columns Column
 treelr_export.model.scorer CategoryTerm LabelTerm NumberTerm
+treelr_export.readers.corrections OlderCalibratedClassifier OlderPredictProba
 treelr_export.training.estimators TreeLRClassifier TreeLRRegressor
 treelr_export.training.fitted Encoding Fitted Member
 treelr_export.training.online.state LearnerState Vocabulary
@@ -161,6 +164,9 @@ pandas NA
 pandas._libs.missing NA
 sklearn.feature_selection._mutual_info mutual_info_classif mutual_info_regression
 sklearn.feature_selection._univariate_selection chi2 f_classif f_regression
+sklearn.metrics._classification accuracy_score balanced_accuracy_score cohen_kappa_score f1_score fbeta_score
+sklearn.metrics._classification jaccard_score matthews_corrcoef precision_score recall_score
+sklearn.metrics._ranking average_precision_score roc_auc_score
 sklearn.preprocessing._function_transformer _identity
 sklearn.utils.validation check_array
 """)
@@ -175,6 +181,9 @@ pandas._libs.tslibs.timestamps _unpickle_timestamp
 """)
 
 METHODS = frozenset({"apply", "decision_function", "predict", "predict_proba", "transform"})  # as in `trees.apply`
+
+# Left as a placeholder even with --trust, since scikit-learn 1.7 dropped it. `corrections` makes it a list.
+REMAINDER_COLUMNS = "sklearn.compose._column_transformer._RemainderColsList"
 
 _MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "_loss": "sklearn._loss._loss"}
 _BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}  # as protocol 2 writes them

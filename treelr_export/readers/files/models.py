@@ -18,20 +18,19 @@ from functools import partial
 from pathlib import Path
 
 from treelr_export.errors import TreeLRError
+from treelr_export.readers.facts import Finding
 from treelr_export.readers.files import native
 from treelr_export.readers.files.allowlist import import_optional
 from treelr_export.readers.files.pickles import load_pickles
+from treelr_export.readers.files.releases import releases_in, sklearn_releases
 from treelr_export.readers.files.sandbox import ChildFailedError, check_model, run_isolated
 from treelr_export.readers.files.skops_files import load_skops
+from treelr_export.readers.versions import NAMES, OLDEST_INSTALLABLE, installed, release_of, settle_versions
 
 MAX_BYTES = 8 << 30
 _MB = 1 << 20
 _SAVE_AGAIN = "Copy it again, or save it again from the program that trained it."
 _FORMATS = "a pickle, joblib or skops file, LightGBM text, XGBoost JSON or UBJ, or a CatBoost .cbm file"
-_SAVED_VERSIONS = {
-    "scikit-learn": rb"_sklearn_version.{1,200}?(\d+)\.(\d+)\.(\d+)",
-    "xgboost": rb'version\[#L\0{7}\x03i(.)i(.)i(.)|"version": ?\[(\d+), ?(\d+), ?(\d+)\]',
-}
 
 
 def load_models(paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str], *, trust: bool = False) -> object:
@@ -40,14 +39,19 @@ def load_models(paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str]
     Without `trust`, no code outside the allowlist runs, and other classes and functions load as `Inert` placeholders.
     Each file is first loaded in a child process, because a damaged one can crash the library that parses it.
     """
-    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return load_with_findings([paths] if isinstance(paths, str | os.PathLike) else paths, trust=trust)[0]
+
+
+def load_with_findings(paths: Sequence[str | os.PathLike[str]], *, trust: bool) -> tuple[object, tuple[Finding, ...]]:
+    """As `load_models`, with what is known or in question about the releases that saved the files."""
     if not paths:
         raise TreeLRError(f"No model file was given. Give {_FORMATS}.")
-    models = [_load_file(Path(path), trust) for path in paths]
-    return models[0] if len(models) == 1 else models
+    loaded = [_load_file(Path(path), trust) for path in paths]
+    models, findings = [model for model, _ in loaded], (finding for _, found in loaded for finding in found)
+    return models[0] if len(models) == 1 else models, tuple(dict.fromkeys(findings))
 
 
-def _load_file(path: Path, trust: bool) -> object:
+def _load_file(path: Path, trust: bool) -> tuple[object, list[Finding]]:
     try:
         data = _read(path)
         _import_libraries(data)
@@ -120,26 +124,33 @@ def _trial_load(data: bytes, trust: bool, folder: Path) -> None:
 
     gc.freeze()  # so that collecting looks only at the model
     with threadpoolctl.threadpool_limits(1, "openmp"):
-        model = _load(data, trust, folder)
-        with _translating_errors(data):
-            check_model(model, other_version=bool(_other_versions(data)))
+        model, _ = _load(data, trust, folder, check=True)
     del model
     gc.collect()  # damage can also show when native memory is freed
 
 
-def _load(data: bytes, trust: bool, folder: Path) -> object:
-    start = data[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+def _load(data: bytes, trust: bool, folder: Path, check: bool = False) -> tuple[object, list[Finding]]:
     with _translating_errors(data), _importing_from([os.getcwd(), str(folder)] if trust else []):
-        if data.startswith(b"PK"):
-            return load_skops(data, trust=trust)
-        if data.startswith(b"CBM1"):
-            return native.load_catboost(data)
-        if re.match(rb"tree\r?\n", start):
-            return native.load_lightgbm(data)
-        if start.startswith((b"{", b"[")):
-            return native.load_xgboost(data)
-        if re.match(rb"\x80[\x02-\x05]|[ci][\w.]+\n[\w.]+\n|[(\]}][(\]}cdlpq]", data):
-            return load_pickles(data, trust=trust)
+        with sklearn_releases() as other_sklearn:
+            model = _parse(data, trust)
+        findings = settle_versions(model, releases_in(data), other_sklearn)
+        if check:
+            check_model(model, other_version=bool(other_sklearn or _other_versions(data)))
+    return model, findings
+
+
+def _parse(data: bytes, trust: bool) -> object:
+    start = data[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+    if data.startswith(b"PK"):
+        return load_skops(data, trust=trust)
+    if data.startswith(b"CBM1"):
+        return native.load_catboost(data)
+    if re.match(rb"tree\r?\n", start):
+        return native.load_lightgbm(data)
+    if start.startswith((b"{", b"[")):
+        return native.load_xgboost(data)
+    if re.match(rb"\x80[\x02-\x05]|[ci][\w.]+\n[\w.]+\n|[(\]}][(\]}cdlpq]", data):
+        return load_pickles(data, trust=trust)
     if data.startswith(b"version https://git-lfs"):
         raise TreeLRError("It is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`.")
     if data.startswith(b"binf") or re.search(rb"\0(binary|reg|multi):[a-z]+.\0{7}gbtree", data[:512], re.DOTALL):
@@ -185,26 +196,26 @@ def _cannot_load(data: bytes, reason: str) -> str:
     versions = _other_versions(data)
     if not versions:
         return f"It is damaged or cut off ({reason}). {_SAVE_AGAIN}"
-    saved = " and ".join(f"{library} {version}" for library, version in versions.items())
-    installed = " and ".join(f"{library} {_installed_version(library)}" for library in versions)
-    pins = " ".join(f"{library}=={version}" for library, version in versions.items())
+    saved = " and ".join(f"{NAMES[library]} {version}" for library, version in versions.items())
+    here = " and ".join(f"{NAMES[library]} {installed(library)}" for library in versions)
+    return f"It was saved with {saved}, and does not load with {here} ({reason}). {_advice(versions)}"
+
+
+def _advice(versions: dict[str, str]) -> str:
+    too_old = [library for library, version in versions.items() if release_of(version) < OLDEST_INSTALLABLE[library]]
+    if not too_old:
+        pins = " ".join(f"{NAMES[library].lower()}=={version}" for library, version in versions.items())
+        return f"Export it where the versions match (`pip install {pins}`), or train it again with these."
+    if "sklearn" not in too_old:
+        return "Where it loads, write its trees with save_model('model.json') and export that; or train it again here."
     return (
-        f"It was saved with {saved}, and does not load with {installed} ({reason}). "
-        f"Export it where the versions match (`pip install {pins}`), or train it again with these."
+        "That scikit-learn is too old to install beside treelr-export, so train the model again here. Or, for "
+        "XGBoost, LightGBM or CatBoost trees that need no other step, write them with save_model() where they load."
     )
 
 
 def _other_versions(data: bytes) -> dict[str, str]:
-    """The library versions that the file records, where they are not the installed ones."""
-    versions = {}
-    for library, pattern in _SAVED_VERSIONS.items():
-        if match := re.search(pattern, data, re.DOTALL):
-            parts = [part for part in match.groups() if part is not None]
-            version = ".".join(part.decode() if part.isdigit() else str(part[0]) for part in parts)
-            if not _installed_version(library).startswith(version):
-                versions[library] = version
-    return versions
-
-
-def _installed_version(library: str) -> str:
-    return str(importlib.import_module(library.replace("scikit-learn", "sklearn")).__version__)
+    """The versions that the file records, by library, where they are not the installed ones."""
+    saved = releases_in(data)
+    versions = {"sklearn": saved.sklearn, "xgboost": saved.xgboost}
+    return {name: version for name, version in versions.items() if version and not installed(name).startswith(version)}

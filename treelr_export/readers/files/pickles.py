@@ -67,6 +67,10 @@ class _TrustingUnpickler(_Unpickler):
     """Imports whatever the file names, and explains an import that fails."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" == allowlist.REMAINDER_COLUMNS:
+            return self._placeholder(module, name)
+        if module == "_loss":
+            module, name = allowlist.current_name(module, name)
         try:
             return super().find_class(module, name)
         except AttributeError as error:

@@ -53,14 +53,17 @@ def load_skops(data: bytes, *, trust: bool) -> object:
         if "schema.json" not in archive.namelist():
             raise TreeLRError("It is a zip file, but not one that skops wrote. Unpack it and give the model inside.")
         skops = allowlist.import_optional("skops.io")
-        data = data if trust else _with_placeholders(archive)
+        data = _rewritten(archive, trust)
     return skops.loads(data, trusted=skops.get_untrusted_types(data=data))
 
 
-def _with_placeholders(archive: zipfile.ZipFile) -> bytes:
+def _rewritten(archive: zipfile.ZipFile, trust: bool) -> bytes:
     schema = json.loads(archive.read("schema.json"))
     for node in _nodes(schema):
-        _restrict(node)
+        if node["__loader__"] == "LossNode":  # scikit-learn 1.6 to 1.8 give its module as "_loss"
+            node["__module__"], _ = allowlist.current_name(node["__module__"], node["__class__"])
+        if not trust or f"{node['__module__']}.{node['__class__']}" == allowlist.REMAINDER_COLUMNS:
+            _restrict(node)
     rewritten = io.BytesIO()
     with zipfile.ZipFile(rewritten, "w") as copy:
         for member in set(archive.namelist()):

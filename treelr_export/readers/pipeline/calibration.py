@@ -1,5 +1,6 @@
 """The calibrators of a CalibratedClassifierCV, as a link."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import sklearn
 from treelr_export.errors import TreeLRError
 from treelr_export.model.link import LOGISTIC, SOFTMAX, Affine, Interpolate, Link, Log
 from treelr_export.model.scorer import ClassLabel
+from treelr_export.readers.corrections import OlderCalibratedClassifier
 from treelr_export.readers.ensembles.common import major_minor, scaling_link
 from treelr_export.readers.pipeline.fold import TreePart, UnfoldedModel, positive_class, probabilities_of
 from treelr_export.readers.pipeline.introspect import name_of
@@ -24,8 +26,12 @@ def calibration_link(fold: Any, member: UnfoldedModel, classes: tuple[ClassLabel
             "A fold of the CalibratedClassifierCV was fitted without one of the classes. Use stratified folds, or "
             "fewer of them, and refit."
         )
-    response = None if _PROBABILITIES_FIRST and member.link is not None else member.decision
-    log = _clipped_log(member) if _PROBABILITIES_FIRST and response is None else None
+    is_older = isinstance(fold, OlderCalibratedClassifier)
+    if is_older and fold.reads_probabilities:
+        member = replace(member, decision=None)
+    probabilities_first = _PROBABILITIES_FIRST and not is_older
+    response = None if probabilities_first and member.link is not None else member.decision
+    log = _clipped_log(member) if probabilities_first and response is None else None
     if fold.method == "temperature" and log:
         return (
             *probabilities_of(member, fold.estimator),

@@ -15,12 +15,13 @@ from sklearn.pipeline import Pipeline
 
 from treelr_export._format import counted
 from treelr_export.errors import TreeLRError
+from treelr_export.inert import inert_name
 from treelr_export.model.arrays import offsets
 from treelr_export.model.evaluate import apply_link
 from treelr_export.model.link import IDENTITY, LOGISTIC, ONE_VS_REST, SOFTMAX, Affine, Branches, Interpolate, Link
 from treelr_export.model.scorer import ClassLabel, Decision
 from treelr_export.readers.ensembles.common import class_labels, require, scaling_link
-from treelr_export.readers.facts import Fact
+from treelr_export.readers.facts import Answer, Fact, Question
 from treelr_export.readers.pipeline.calibration import calibration_link
 from treelr_export.readers.pipeline.fold import LinearPart, TreePart, UnfoldedModel, positive_class, probabilities_of
 from treelr_export.readers.pipeline.introspect import (
@@ -77,6 +78,11 @@ def _thresholded(model: Any, table: SymbolicTable, trace: Trace) -> UnfoldedMode
         threshold = apply_link(link, np.array([[-threshold if is_first else threshold]], np.float64))[0, 1]
     elif is_first:
         threshold = 1 - threshold
+    metric = model._curve_scorer._score_func if isinstance(model, TunedThresholdClassifierCV) else None
+    if positive is None and inert_name(metric) and trace.options.threshold is None:
+        text = f"The positive class may be a default argument of {name_of(metric)}, which is not run without --trust."
+        answer = Answer("threshold", float(threshold), f"if the positive class is {member.classes[1]!r}")
+        trace.findings.append(Question("threshold", text, (answer,), provable=False))
     trace.findings.append(Fact("threshold", f"{threshold:.6g}, of the {name_of(model)}", "recorded"))
     return replace(member, label_rule=Decision(float(threshold), inclusive=not is_first))
 

@@ -1,0 +1,105 @@
+"""Make objects from an older release score as that release did. `versions` decides where that is needed.
+
+The objects themselves are changed, so that the reference model is right too, and stays so when `update` pickles it.
+Such pickles name the classes here.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.calibration import _CalibratedClassifier
+
+from treelr_export.inert import inert_name
+from treelr_export.model.arrays import Array
+from treelr_export.readers.files.allowlist import REMAINDER_COLUMNS
+
+_LOG_OFFSET = 1e-12  # what temperature scaling in 1.8 and 1.9 adds to a probability before its logarithm
+
+
+@dataclass(eq=False)
+class OlderCalibratedClassifier:
+    """A fold of a CalibratedClassifierCV from before scikit-learn 1.10, which feeds its calibrators as it did then."""
+
+    estimator: Any
+    calibrators: list[Any]
+    classes: Array
+    method: str
+    reads_probabilities: bool  # rather than `decision_function`
+
+    def predict_proba(self, X: Any) -> Array:
+        response = _Response(self)
+        fold = _CalibratedClassifier(response, self.calibrators, classes=self.classes, method=self.method)
+        return np.asarray(fold.predict_proba(X))
+
+
+class _Response(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Every release passes a `decision_function` to the calibrators unchanged, if there is no `predict_proba`."""
+
+    def __init__(self, fold: OlderCalibratedClassifier) -> None:
+        self.fold, self.classes_ = fold, fold.estimator.classes_
+
+    def decision_function(self, X: Any) -> Array:
+        if not self.fold.reads_probabilities:
+            return np.asarray(self.fold.estimator.decision_function(X))
+        probabilities: Array = self.fold.estimator.predict_proba(X)
+        is_binary = len(self.classes_) == 2
+        if self.fold.method != "temperature":
+            return probabilities[:, 1] if is_binary else probabilities
+        if not is_binary:
+            return np.asarray(np.log(probabilities + _LOG_OFFSET))
+        positive = probabilities[:, 1]  # the two classes get the logits -d and d
+        return np.asarray((np.log(positive + _LOG_OFFSET) - np.log(1 - positive + _LOG_OFFSET)) / 2)
+
+
+@dataclass(eq=False)
+class OlderPredictProba:
+    """Before 1.8, LogisticRegression could be multinomial on two classes, or one-vs-rest on more."""
+
+    head: Any
+
+    def __call__(self, X: Any) -> Array:
+        margins = self.head.decision_function(X)
+        if margins.ndim == 1:
+            return np.asarray(softmax(np.c_[-margins, margins], axis=1))
+        return np.asarray(expit(margins) / expit(margins).sum(axis=1, keepdims=True))
+
+
+def correct_calibration(model: Any, reads_probabilities: bool) -> None:
+    model.calibrated_classifiers_ = [
+        OlderCalibratedClassifier(fold.estimator, fold.calibrators, fold.classes, fold.method, reads_probabilities)
+        for fold in model.calibrated_classifiers_
+    ]
+
+
+def correct_logistic(head: Any) -> bool:
+    """Whether it had one of the forms that 1.8 dropped."""
+    style = getattr(head, "multi_class", None)
+    is_one_vs_rest = style == "ovr" or (style != "multinomial" and head.solver == "liblinear")
+    is_dropped = style == "multinomial" if len(head.classes_) == 2 else is_one_vs_rest
+    if is_dropped:
+        head.predict_proba = OlderPredictProba(head)
+    return is_dropped
+
+
+def correct_remainder(transformer: Any) -> None:
+    """In 1.5 and 1.6 a ColumnTransformer kept its remaining columns in a class that only added a warning to a list."""
+
+    def plain(step: tuple[str, Any, Any]) -> tuple[str, Any, Any]:
+        return (*step[:2], step[2].data) if inert_name(step[2]) == REMAINDER_COLUMNS else step
+
+    transformer.transformers_ = list(map(plain, transformer.transformers_))
+    transformer._remainder = plain(transformer._remainder)
+
+
+def correct_xgboost_wrapper(wrapper: Any) -> None:
+    """Add the parameters of later releases, with the defaults that leave them unused."""
+    for name, default in vars(type(wrapper)()).items():
+        vars(wrapper).setdefault(name, default)
+
+
+def correct_imputer(imputer: Any) -> None:
+    """From 1.8 a SimpleImputer rounds its statistics to a type that it saves. Earlier it did not round them."""
+    vars(imputer).setdefault("_fill_dtype", imputer.statistics_.dtype)
