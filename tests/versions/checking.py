@@ -1,6 +1,7 @@
 """Export what `trainer.py` saved, and compare with its scores: `python -m tests.versions.checking FOLDER`."""
 
 import pickle
+import re
 import sys
 import warnings
 from collections import Counter
@@ -9,15 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.versions.trainer import N_SEEN, in_container
+from tests.versions.trainer import N_SEEN, in_container, release
 from treelr_export import Predictor, TreeLRError, to_onnx
 from treelr_export.readers.facts import OpenQuestions
 
 TOLERANCE = 1e-5
+FAILURES = ("wrong", "needlessly refused")
+# What may be refused though it is from the installed releases, or from older ones that are said to score alike.
+LIMITS = re.compile(
+    "sorts each row's quantiles|Temperature scaling of a|does not record the categories"
+    r"|does not load with scikit-learn 1\.1\d.*__cinit__"  # from 1.10 it cannot load its own earlier trees
+)
 
 
 class Outcome(NamedTuple):
-    verdict: str  # exact, answered (exact once its questions were answered), refused or wrong
+    verdict: str  # exact, answered (exact once its questions were answered), refused, needlessly refused or wrong
     detail: str
     case: dict
 
@@ -37,8 +44,19 @@ def check(folder):
             proto = to_onnx(path, X[:N_SEEN], expect=expect, **record["options"])
         fault = difference(Predictor(proto), X, scores, record["labels"])
     except TreeLRError as error:
-        return Outcome("refused", " ".join(str(error).replace(str(path), "").split()), case)
+        message = " ".join(str(error).replace(f"{path}:", "").split())
+        return Outcome("refused" if may_be_refused(record, message) else "needlessly refused", message, case)
     return Outcome("wrong", f"{fault} {detail}", case) if fault else Outcome(verdict, detail, case)
+
+
+def may_be_refused(record, message):
+    case, releases = record["case"], record["releases"]
+    if releases["sklearn"] < (1, 6) or any(saved > release(module) for module, saved in releases.items()):
+        return True
+    if case["details"].get("objective") == "binary:logitraw":
+        return releases["xgboost"] < (3, 5) <= release("xgboost")
+    has_stored_zeros = (case["library"], case["container"]) == ("xgboost", "stored zeros")
+    return case["kind"] == "medians" or has_stored_zeros or bool(LIMITS.search(message))
 
 
 def difference(predictor, X, scores, labels):
@@ -59,12 +77,16 @@ def difference(predictor, X, scores, labels):
 def main(root, *verdicts_to_show):
     warnings.simplefilter("ignore")
     n_failed = 0
+    print(
+        "Exporting with",
+        *(f"{name} {'.'.join(map(str, release(name)))}" for name in ("xgboost", "lightgbm", "sklearn")),
+    )
     for trainer in sorted(Path(root).iterdir()):
         outcomes = {folder.name: check(folder) for folder in sorted(trainer.iterdir())}
         print(f"  {trainer.name}: {dict(Counter(outcome.verdict for outcome in outcomes.values()))}", flush=True)
         for seed, outcome in outcomes.items():
-            n_failed += outcome.verdict == "wrong"
-            if outcome.verdict in ("wrong", *verdicts_to_show):
+            n_failed += outcome.verdict in FAILURES
+            if outcome.verdict in (*FAILURES, *verdicts_to_show):
                 print(f"    seed {seed}, {outcome.verdict}: {outcome.detail[:260]} {list(outcome.case.values())}")
     return int(n_failed > 0)
 

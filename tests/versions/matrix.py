@@ -54,7 +54,7 @@ def run_with(requirements, *arguments):
     return subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, cwd=HERE.parents[1]).returncode == 0
 
 
-def main(seed=0, n_cases=24):
+def main(seed=0, n_cases=25):
     with TemporaryDirectory() as cases:
         for index, requirements in enumerate(TRAINERS):
             folder = Path(cases, "+".join(requirements.split()[:3]) or "newest")

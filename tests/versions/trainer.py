@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -18,16 +18,23 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import xgboost
-from sklearn import ensemble, model_selection
+from sklearn import ensemble, model_selection, preprocessing
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
 N_ROWS, N_FITTED, N_SEEN = 600, 300, 400  # the rows between the last two stop or calibrate; the rest are held out
 CATEGORIES = ["d", "a", "c", "b"]
+STEPS = [
+    *["StandardScaler"] * 3,
+    "MinMaxScaler",
+    "MaxAbsScaler",
+    "RobustScaler",
+    "PowerTransformer",
+    "QuantileTransformer",
+]
 
 # Cases take these in turn, so that a short run still meets each kind of model whose scores a release has changed.
 KINDS = [
@@ -55,6 +62,7 @@ KINDS = [
     ("forest", "medians"),
     ("lightgbm", "objective"),
     ("boosting", "threshold"),
+    ("xgboost", "float32 pipeline"),
 ]
 
 
@@ -91,6 +99,8 @@ class Case:
 
 
 def draw_case(choose, library, kind):
+    if kind == "float32 pipeline":  # in which a step's every rounding counts
+        return replace(draw_case(choose, library, "pipeline"), dtype="float32")
     tasks = ["binary", "binary", "multiclass"] + ["regression"] * (kind not in ("calibrated", "head"))
     containers = ["frame", "frame", "array", "array"]
     if library in ("xgboost", "lightgbm", "forest") and kind not in ("pipeline", "medians"):
@@ -188,7 +198,8 @@ def fit(case, choose, X, y):
             model = CalibratedClassifierCV(trees, method=method, cv=2).fit(*fitted)
     elif case.kind == "pipeline":
         imputer = [SimpleImputer(strategy="median")] if case.missing is not None else []
-        scaler = choose([StandardScaler, MinMaxScaler])()
+        case.details["step"] = choose(STEPS)
+        scaler = getattr(preprocessing, case.details["step"])()
         step = choose([scaler, make_column_transformer((scaler, [0, 3]), remainder="passthrough")])
         model = make_pipeline(*imputer, step, trees).fit(*fitted)
     elif case.kind == "threshold":
@@ -217,7 +228,7 @@ def fit(case, choose, X, y):
 def fit_head(case, choose, trees, X, y):
     leaves = trees.predict(X, pred_leaf=True) if case.library == "lightgbm" else trees.apply(X)
     leaves = leaves.reshape(N_ROWS, -1)
-    encoder = OneHotEncoder(handle_unknown="ignore").fit(leaves[:N_SEEN])
+    encoder = preprocessing.OneHotEncoder(handle_unknown="ignore").fit(leaves[:N_SEEN])
     if release("sklearn") < (1, 8):
         case.details |= choose([{}, {"multi_class": "ovr"}, {"multi_class": "multinomial"}, {"solver": "liblinear"}])
     blocks, layout = [encoder.transform(leaves)], "leaves"
@@ -265,6 +276,7 @@ def write_case(folder, seed):
     save(case, choose, model, folder)
     record = {"values": values.tolist(), "scores": scores.tolist(), "options": true_options(case)}
     record |= {"labels": None if labels is None else labels.ravel().tolist(), "scores_dtype": str(scores.dtype)}
+    record["releases"] = {module: release(module) for module in ("sklearn", "xgboost", "lightgbm")}
     (folder / "case.pkl").write_bytes(pickle.dumps(record | {"case": vars(case)}))
 
 

@@ -2,6 +2,7 @@
 
 read.py      `read_model`, the way in
 facts.py     what a saved model may not record, and how each such fact is settled
+versions.py  whether the installed libraries score a model as those that saved it did; corrections.py, where not
 options.py   what the user passes beside the model: sample rows, expected scores and statements
 source.py    the result, `Source`, and its special case for one library's trees, `Ensemble`
 files/       model files to Python objects, without running code that is not trusted

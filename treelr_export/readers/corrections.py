@@ -1,4 +1,4 @@
-"""Make objects from an older release score as that release did. `versions` decides where that is needed.
+"""Make objects from another release score as that release did. `versions` decides where that is needed.
 
 The objects themselves are changed, so that the reference model is right too, and stays so when `update` pickles it.
 Such pickles name the classes here.
@@ -8,12 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sklearn
+from scipy import sparse, stats
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import _CalibratedClassifier
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils._set_output import _wrap_data_with_container
+from sklearn.utils.validation import FLOAT_DTYPES, validate_data
 
 from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Array
+from treelr_export.readers.ensembles.common import major_minor
 from treelr_export.readers.files.allowlist import REMAINDER_COLUMNS
 
 _LOG_OFFSET = 1e-12  # what temperature scaling in 1.8 and 1.9 adds to a probability before its logarithm
@@ -59,12 +65,62 @@ class OlderPredictProba:
     """Before 1.8, LogisticRegression could be multinomial on two classes, or one-vs-rest on more."""
 
     head: Any
+    __name__ = "predict_proba"  # which scikit-learn's wrappers look at
 
     def __call__(self, X: Any) -> Array:
         margins = self.head.decision_function(X)
         if margins.ndim == 1:
             return np.asarray(softmax(np.c_[-margins, margins], axis=1))
         return np.asarray(expit(margins) / expit(margins).sum(axis=1, keepdims=True))
+
+
+@dataclass(eq=False)
+class TransformOfRelease:
+    """The `transform` of a StandardScaler or a Yeo-Johnson PowerTransformer, rounding as in another release."""
+
+    step: Any
+    release: tuple[int, ...]
+
+    def __call__(self, X: Any, copy: bool | None = None) -> Any:
+        step = self.step
+        if sparse.issparse(X):
+            return type(step).transform(step, X)
+        values = validate_data(step, X, reset=False, dtype=FLOAT_DTYPES, copy=True, ensure_all_finite="allow-nan")
+        if isinstance(step, StandardScaler):
+            if step.with_mean:
+                values -= step.mean_.astype(statistics_dtype(step, values.dtype))
+            if step.with_std:
+                values /= step.scale_.astype(statistics_dtype(step, values.dtype))
+        else:
+            for column, power in enumerate(step.lambdas_):
+                values[:, column] = yeo_johnson(step, values[:, column], power)
+            values = step._scaler.transform(values) if step.standardize else values
+        return _wrap_data_with_container("transform", values, X, step)
+
+
+def statistics_dtype(scaler: Any, dtype: Any) -> Any:
+    """From 1.8 a StandardScaler rounds its mean and scale to the type of dense rows."""
+    return dtype if _release(scaler) >= (1, 8) else np.float64
+
+
+def yeo_johnson(step: Any, x: Array, power: Any) -> Array:
+    """From 1.9 a PowerTransformer calls SciPy, which rounds otherwise than the plain formula."""
+    with np.errstate(invalid="ignore"):
+        if _release(step) >= (1, 9):
+            return np.asarray(stats.yeojohnson(x, power))
+        size = np.abs(x)
+        above, below = (
+            np.log1p(size) if abs(p) < 2**-52 else (np.power(size + 1, p) - 1) / p for p in (power, 2 - power)
+        )
+        return np.where(x >= 0, above, -below)
+
+
+def _release(step: Any) -> tuple[int, ...]:
+    return step.transform.release if isinstance(step.transform, TransformOfRelease) else major_minor(sklearn)
+
+
+def correct_transform(step: Any, release: tuple[int, ...]) -> None:
+    vars(step).setdefault("transform", TransformOfRelease(step, release))
 
 
 def correct_calibration(model: Any, reads_probabilities: bool) -> None:
@@ -98,6 +154,12 @@ def correct_xgboost_wrapper(wrapper: Any) -> None:
     """Add the parameters of later releases, with the defaults that leave them unused."""
     for name, default in vars(type(wrapper)()).items():
         vars(wrapper).setdefault(name, default)
+
+
+def correct_lightgbm_wrapper(wrapper: Any) -> None:
+    """Before 4.0 a regressor's number of classes was None."""
+    if wrapper._n_classes is None:
+        wrapper._n_classes = -1
 
 
 def correct_imputer(imputer: Any) -> None:

@@ -15,7 +15,9 @@ from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import MaxAbsScaler, PowerTransformer, StandardScaler
 
+from treelr_export.errors import TreeLRError
 from treelr_export.readers import corrections
 from treelr_export.readers.ensembles import is_ours
 from treelr_export.readers.facts import Fact, Finding, Question
@@ -26,7 +28,7 @@ from treelr_export.readers.pipeline.introspect import end_of, is_trees, library_
 Release: TypeAlias = tuple[int, ...]  # major and minor
 
 NAMES = {"sklearn": "scikit-learn", "xgboost": "XGBoost", "lightgbm": "LightGBM", "catboost": "CatBoost"}
-OLDEST_TESTED = {"sklearn": (1, 6), "xgboost": (1, 7), "lightgbm": (3, 0), "catboost": (1, 0)}
+OLDEST_TESTED = {"sklearn": (1, 6), "xgboost": (1, 7), "lightgbm": (3, 3), "catboost": (1, 2)}
 OLDEST_INSTALLABLE = {"sklearn": (1, 6), "xgboost": (3, 0), "lightgbm": (4, 0), "catboost": (1, 2)}  # beside us
 
 
@@ -48,13 +50,17 @@ def settle_versions(model: object, saved: Releases, other_sklearn: set[str]) -> 
     if any(library_of(item) == "sklearn" and hasattr(item, "get_params") for item in objects):
         versions = sorted(other_sklearn or {installed("sklearn")}, key=release_of)
         findings += [_compared("sklearn", version) for version in versions]
-        findings += _sklearn_changes(objects, release_of(versions[0]), release_of(versions[-1]))
+        findings += _sklearn_changes(objects, release_of(versions[0]))
+        if len({release_of(version) for version in versions}) > 1:
+            text = f"Its parts were saved by scikit-learn {' and '.join(versions)}, which may score them otherwise."
+            findings.append(Question("version", text, assumed=f"scored as by scikit-learn {versions[0]}"))
     trees = {library: [t for t in objects if is_trees(t) and library_of(t) == library] for library in NAMES}
     if any(type(item).__name__ == "Booster" for item in trees["xgboost"]):
         findings += [_compared("xgboost", saved.xgboost), *_xgboost_changes(trees["xgboost"], saved)]
     findings += _lightgbm_release(trees["lightgbm"])
     findings += [_compared("catboost", _catboost_version(item)) for item in trees["catboost"] if item.is_fitted()]
-    if is_ours(model) and not _is_misread(saved):  # they store their own layout, and read only trees and weights
+    # Our estimators store their own layout, and read only trees and weights. An updated model runs the user's parts.
+    if is_ours(model) and not hasattr(model, "parts") and not _is_misread(saved):
         findings = [Fact("version", f.assumed, "recorded") if isinstance(f, Question) else f for f in findings]
     return list(dict.fromkeys(findings))
 
@@ -95,9 +101,18 @@ def _crosses(library: str, saved: Release, change: Release) -> bool:
     return saved < change <= release_of(installed(library))
 
 
-def _sklearn_changes(objects: Sequence[Any], oldest: Release, newest: Release) -> Iterator[Finding]:
+def _straddles(library: str, saved: Release, change: Release) -> bool:
+    """Whether a change is in just one of the two releases, whichever is the newer."""
+    return (saved < change) != (release_of(installed(library)) < change)
+
+
+def _sklearn_changes(objects: Sequence[Any], oldest: Release) -> Iterator[Finding]:
     for item in objects:
-        if isinstance(item, ColumnTransformer) and hasattr(item, "transformers_") and oldest < (1, 7):
+        if (change := _rounding_change(item)) and _straddles("sklearn", oldest, change):
+            corrections.correct_transform(item, oldest)
+        elif isinstance(item, MaxAbsScaler):
+            vars(item).setdefault("clip", False)  # added in 1.8
+        elif isinstance(item, ColumnTransformer) and hasattr(item, "transformers_") and oldest < (1, 7):
             corrections.correct_remainder(item)
         elif isinstance(item, SimpleImputer) and hasattr(item, "statistics_") and _crosses("sklearn", oldest, (1, 8)):
             corrections.correct_imputer(item)
@@ -106,9 +121,13 @@ def _sklearn_changes(objects: Sequence[Any], oldest: Release, newest: Release) -
                 yield Fact("version", "LogisticRegression keeps its multi_class form from before 1.8", "recorded")
         elif _is_uncorrected_calibration(item) and oldest < (1, 10):
             yield from _older_calibration(item, oldest)
-            if newest >= (1, 10):
-                text = "The file mixes releases of scikit-learn from before and after 1.10, which calibrate otherwise."
-                yield Question("version", text, assumed="calibrated as before scikit-learn 1.10")
+
+
+def _rounding_change(step: object) -> Release | None:
+    """The release from which a step rounds otherwise. One rounding is enough to cross a threshold of XGBoost's."""
+    if isinstance(step, PowerTransformer) and step.method == "yeo-johnson":
+        return 1, 9
+    return (1, 8) if isinstance(step, StandardScaler) else None
 
 
 def _older_calibration(model: Any, saved: Release) -> Iterator[Finding]:
@@ -150,6 +169,7 @@ def _lightgbm_release(trees: Sequence[Any]) -> Iterator[Finding]:
     """LightGBM records no release. Its wrappers gained an attribute in 4.7, and lost one in 4.0."""
     wrappers = [item for item in trees if getattr(item, "_Booster", None) is not None]
     for wrapper in wrappers:
+        corrections.correct_lightgbm_wrapper(wrapper)
         if _is_from_4_7(wrapper):
             yield _compared("lightgbm", "4.7 or later")
         else:
@@ -159,9 +179,18 @@ def _lightgbm_release(trees: Sequence[Any]) -> Iterator[Finding]:
 
 
 def _xgboost_changes(trees: Sequence[Any], saved: Releases) -> Iterator[Finding]:
+    from treelr_export.readers.ensembles.xgboost_dump import dump  # which imports XGBoost
+
     if saved.xgboost and release_of(saved.xgboost) < release_of(installed("xgboost")):
         for wrapper in (item for item in trees if hasattr(item, "get_booster")):
             corrections.correct_xgboost_wrapper(wrapper)
+    if saved.xgboost and release_of(installed("xgboost")) < (3, 4) <= release_of(saved.xgboost):
+        dumps = (dump(item) for item in trees if type(item).__name__ == "Booster")
+        if any(found.objective == "reg:quantileerror" and found.n_margins > 1 for found in dumps):
+            raise TreeLRError(  # --expect would miss it, unless the quantiles cross on one of its rows
+                f"It was saved by XGBoost {saved.xgboost}, which sorts each row's quantiles, and the graph cannot. "
+                "Fit a model for each quantile."
+            )
     is_raw = any(hasattr(item, "predict_proba") and item.objective == "binary:logitraw" for item in trees)
     if is_raw and saved.xgboost and _crosses("xgboost", release_of(saved.xgboost), (3, 5)):
         text = (

@@ -114,7 +114,7 @@ scipy.sparse._csc csc_array csc_matrix
 scipy.sparse._csr csr_array csr_matrix
 treelr_export.model.columns Column
 treelr_export.model.scorer CategoryTerm LabelTerm NumberTerm
-treelr_export.readers.corrections OlderCalibratedClassifier OlderPredictProba
+treelr_export.readers.corrections OlderCalibratedClassifier OlderPredictProba TransformOfRelease
 treelr_export.training.estimators TreeLRClassifier TreeLRRegressor
 treelr_export.training.fitted Encoding Fitted Member
 treelr_export.training.online.state LearnerState Vocabulary

@@ -146,7 +146,7 @@ def _opened(part: Any) -> list[Any]:
 
 def _outermost(parts: list[Any]) -> list[Any]:
     """Without the parts that were saved beside the Pipeline or search that they belong to."""
-    inner = {id(item) for part in parts if not is_trees(part) for item in parts_in(vars(part))}
+    inner = {id(item) for part in parts if not is_trees(part) for item in parts_in(vars(part)) if item is not part}
     return [part for part in parts if id(part) not in inner]
 
 

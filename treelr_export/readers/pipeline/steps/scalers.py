@@ -6,12 +6,13 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 from sklearn import preprocessing
 from sklearn.base import BaseEstimator
 
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.readers.corrections import statistics_dtype, yeo_johnson
 from treelr_export.readers.pipeline.derived import ClippedLinear, Number, apply_step
 from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.pipeline.symbolic import Block, Lookup, SymbolicTable
@@ -50,7 +51,7 @@ def scaler_transform(step: BaseEstimator, table: SymbolicTable) -> MonotoneTrans
     name = name_of(step)
     match step:
         case preprocessing.StandardScaler():
-            dtype = np.float32 if table.float32 and not table.sparse else np.float64
+            dtype = statistics_dtype(step, np.float32 if table.float32 and not table.sparse else np.float64)
             center = step.mean_.astype(dtype) if step.with_mean else None
             return _center_and_scale(name, center, step.scale_.astype(dtype) if step.with_std else None, table)
         case preprocessing.RobustScaler():
@@ -142,7 +143,7 @@ def _power(step: preprocessing.PowerTransformer, table: SymbolicTable) -> Monoto
 
     def apply(x: Array, j: int) -> Array:
         power = step.lambdas_[j]
-        x[:] = special.boxcox(np.maximum(x, 0), power) if step.method == "box-cox" else stats.yeojohnson(x, power)
+        x[:] = special.boxcox(np.maximum(x, 0), power) if step.method == "box-cox" else yeo_johnson(step, x, power)
         return x if scaler is None else scaler.apply(x, j)
 
     return MonotoneTransform(
