@@ -173,7 +173,7 @@ def _lightgbm_release(trees: Sequence[Any]) -> Iterator[Finding]:
         if _is_from_4_7(wrapper):
             yield _compared("lightgbm", "4.7 or later")
         else:
-            yield _compared("lightgbm", "3.3 or earlier" if "_fobj" in vars(wrapper) else "4.6 or earlier")
+            yield _compared("lightgbm", "3.3 or earlier" if "_fobj" in vars(wrapper) else "4.0 to 4.6")
     if not wrappers and any(type(item).__name__ == "Booster" for item in trees):
         yield Fact("version", "LightGBM records none, and its releases score a Booster alike", "irrelevant")
 
