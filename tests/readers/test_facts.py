@@ -220,7 +220,7 @@ def test_one_message_asks_every_question_and_its_last_line_works(capsys):
     program, *arguments = shlex.split(said.splitlines()[-1])
     assert program == "treelr-export" and run([*arguments, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [fact["how"] for fact in report["facts"]] == ["recorded", "stated", "stated"]
+    assert [fact["how"] for fact in report["facts"]] == ["irrelevant", "stated", "stated"]
     assert report["unused"] == ["auc", "params"]
     assert_scores("my file.onnx", X, model.predict_proba(X))
     assert run(["inspect", "my file.onnx"]) == 0 and "missing values: NaN (stated)" in capsys.readouterr().out

@@ -58,11 +58,12 @@ def assert_scores(proto, rows, scores):
 
 
 def test_the_summary_and_the_file_name_the_releases_that_saved_the_model(capsys):
-    assert run([pickled(make_pipeline(StandardScaler(), xgb()).fit(X, y)), "--dtype", "float64", "-o", "m.onnx"]) == 0
-    answers = [f"saved by scikit-learn {sklearn.__version__}", f"saved by XGBoost {xgboost.__version__}"]
-    assert versions("m.onnx") == [(answer, "recorded") for answer in answers]
+    path = pickled(make_pipeline(StandardScaler(), xgb()).fit(X, y), "1.6.dev0")
+    assert run([path, "--dtype", "float64", "-o", "m.onnx"]) == 0
+    assert versions("m.onnx") == [("saved by scikit-learn 1.6.dev0", "recorded")]
+    assert Predictor("m.onnx").signature.source["libraries"]["xgboost"] == xgboost.__version__
     summary = " ".join(capsys.readouterr().out.split())
-    assert all(answer in summary for answer in answers)
+    assert "saved by scikit-learn 1.6.dev0" in summary and f"saved by XGBoost {xgboost.__version__}, as" in summary
 
 
 @pytest.mark.parametrize("release", ["scikit-learn 9.0.0", "scikit-learn 1.5.2", "XGBoost 9.0.0", "XGBoost 1.6.2"])

@@ -225,7 +225,8 @@ def _source_metadata(source: Source) -> dict[str, Any]:
         "absent": source.absent,
         "stored_zero": "unclear" if source.stored_zero_is_unclear else "as dense",
         "judged_by": source.checked_against,
-        "facts": _facts(source),
+        # `libraries` already names a release that is the installed one, so a file and its model give equal bytes.
+        "facts": [fact for fact in _facts(source) if (fact["topic"], fact["how"]) != ("version", "irrelevant")],
         "unused": list(source.unused),
     }
 

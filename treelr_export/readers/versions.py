@@ -93,6 +93,8 @@ def _compared(library: str, version: str | None) -> Finding:
         oldest = ".".join(map(str, OLDEST_TESTED[library]))
         text = f"It was {saved_by}, and only releases from {oldest} are known to score as the installed {here} does."
         return Question("version", text, assumed=saved_by)
+    if version == here or (library == "lightgbm" and version == _lightgbm_range(release_of(here) >= (4, 7))):
+        return Fact("version", f"{saved_by}, as installed", "irrelevant")
     return Fact("version", saved_by, "recorded")
 
 
@@ -165,15 +167,16 @@ def _is_from_4_7(wrapper: object) -> bool:
     return "_fitted_with_feature_names" in vars(wrapper)
 
 
+def _lightgbm_range(from_4_7: bool, before_4: bool = False) -> str:
+    return "4.7 or later" if from_4_7 else "3.3 or earlier" if before_4 else "4.0 to 4.6"
+
+
 def _lightgbm_release(trees: Sequence[Any]) -> Iterator[Finding]:
     """LightGBM records no release. Its wrappers gained an attribute in 4.7, and lost one in 4.0."""
     wrappers = [item for item in trees if getattr(item, "_Booster", None) is not None]
     for wrapper in wrappers:
         corrections.correct_lightgbm_wrapper(wrapper)
-        if _is_from_4_7(wrapper):
-            yield _compared("lightgbm", "4.7 or later")
-        else:
-            yield _compared("lightgbm", "3.3 or earlier" if "_fobj" in vars(wrapper) else "4.0 to 4.6")
+        yield _compared("lightgbm", _lightgbm_range(_is_from_4_7(wrapper), "_fobj" in vars(wrapper)))
     if not wrappers and any(type(item).__name__ == "Booster" for item in trees):
         yield Fact("version", "LightGBM records none, and its releases score a Booster alike", "irrelevant")
 
