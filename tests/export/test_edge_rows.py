@@ -41,6 +41,7 @@ def test_rows_reach_all_that_an_exhaustive_search_reaches(seed, dtype):
     scorer = tangled_scorer(seed)
     forest, thresholds = scorer.forest, np.array([-1.5, 0.0, 0.1, 1.0, 2.0, np.inf], dtype)
     near = [np.nextafter(thresholds, np.array(end, dtype)) for end in (-np.inf, np.inf)]
+    near[0][1], near[1][1] = -(2.0**-126), 2.0**-126  # the neighbours of 0 that are not denormal in float32
     numbers = [np.nan, *np.unique(np.concatenate([thresholds, *near])).tolist()]
     everything = np.array(list(itertools.product(numbers, numbers, [np.nan, -1, 0, 1, 2, 3])))
 

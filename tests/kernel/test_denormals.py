@@ -12,12 +12,13 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 from xgboost import XGBClassifier
 
-from treelr_export import Predictor, kernel_library, to_onnx
+from treelr_export import Predictor, TreeLRClassifier, kernel_library, to_onnx, verify
+from treelr_export.export.parity.edge_rows import edge_rows
 from treelr_export.graph import build
 from treelr_export.graph.metadata import Signature
 from treelr_export.graph.partition import split_at_operator
 from treelr_export.graph.tensor_form import TensorForm, TensorPlan
-from treelr_export.kernel.denormals import flushes_denormals, keeping_denormals, swap_mode
+from treelr_export.kernel.denormals import flushes_denormals, swap_mode
 from treelr_export.kernel.jit import host_isas
 from treelr_export.kernel.packing import engines_of, forcing
 from treelr_export.kernel.runtime import Kernel
@@ -27,6 +28,7 @@ from treelr_export.model.forest import NO_INTERVAL, Feature, Tree, build_forest
 from treelr_export.model.link import IDENTITY
 from treelr_export.model.scorer import NumberTerm, Scorer
 from treelr_export.predictor.engines import open_session
+from treelr_export.readers.read import read_model
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -139,9 +141,25 @@ def test_onnxruntime_with_denormals_as_zero_agrees_with_the_training_libraries(t
     check_library_cases(tmp_path)
 
 
-def test_an_export_that_keeps_denormals_gives_the_same_bytes():
+def test_training_and_export_give_the_same_bytes_in_either_mode():
     X = np.random.default_rng(0).integers(-2, 3, (200, 2)).astype(np.float32)
-    model = XGBClassifier(n_estimators=2, max_depth=2, n_jobs=1).fit(X, X[:, 0] < 0)
-    expected = to_onnx(model).SerializeToString()
-    with denormals_are_zero(), keeping_denormals():
-        assert to_onnx(model).SerializeToString() == expected
+    y = X[:, 0] < 0
+    trees = XGBClassifier(n_estimators=2, max_depth=2, n_jobs=1)
+
+    def results():
+        ours = TreeLRClassifier(trees, head="l2", C=1, online_rate=0.1).fit(X, y).partial_fit(X, y)
+        graphs = [to_onnx(trees.fit(X, y)), to_onnx(ours)]
+        verify(trees, graphs[0])
+        return [graph.SerializeToString() for graph in graphs], ours.predict_proba(X).tobytes()
+
+    expected = results()
+    with denormals_are_zero():
+        assert results() == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_generated_rows_hold_no_denormal_for_another_thread_to_read_as_zero(dtype):
+    X = np.random.default_rng(0).integers(-2, 3, (200, 1)).astype(np.float32)
+    trees = XGBClassifier(n_estimators=2, max_depth=2, n_jobs=1).fit(X, X[:, 0] < 0)
+    numbers = edge_rows(read_model(trees).scorer, dtype).numbers
+    assert set(numbers[np.abs(numbers) < 1e-30].tolist()) == {-float(np.finfo(np.float32).tiny), 0}

@@ -12,6 +12,7 @@ from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.report import Parity
 from treelr_export.export.pipeline import GraphOptions, edge_rows_of, export_model, no_progress, wanted_outputs
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Dtype
 from treelr_export.model.hash import model_hash
 from treelr_export.model.scorer import Scorer
@@ -130,6 +131,7 @@ def to_onnx(
 
 
 @names_arguments(data="X")
+@keeping_denormals()
 def verify(
     model: object,
     onnx: ModelLike,

@@ -23,6 +23,7 @@ from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.report import Parity
 from treelr_export.graph.build import build_model
 from treelr_export.graph.metadata import GOLDEN_KEY, Signature
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.kernel.leaf_finder import leaf_finder
 from treelr_export.model.arrays import Dtype, round_down
 from treelr_export.model.columns import Rows
@@ -116,6 +117,7 @@ class Export:
         }
 
 
+@keeping_denormals()
 def export_model(
     model: object,
     options: ReadOptions | None = None,

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from treelr_export.data.frames import has_names, to_rows
 from treelr_export.errors import TreeLRError
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Column, Rows
 from treelr_export.readers.source import Source
@@ -61,6 +62,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         """Internal: the model as the exporter reads it."""
         return self._base_source()
 
+    @keeping_denormals()
     def _base_source(self) -> Source:
         """Internal: `to_source` without what `partial_fit` has learned."""
         check_is_fitted(self)
@@ -142,6 +144,7 @@ class _TreeLR(BaseEstimator):  # type: ignore[misc]
         self._fit_and_test(X, y, None, sample_weight=sample_weight, progress=progress)
         return self
 
+    @keeping_denormals()
     def _fit_and_test(
         self,
         X: Any,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Column, Rows, encode
 from treelr_export.model.evaluate import apply_link, term_margins
@@ -118,6 +119,7 @@ class Fitted(_Stored):
         with np.errstate(over="ignore"):
             return encode(self.columns, Rows(rows.numbers.astype(np.float32), rows.text))
 
+    @keeping_denormals()
     def scores(self, rows: Rows) -> Floats:
         """(n_rows, n_classes) probabilities, or (n_rows, 1) predictions."""
         step = 8 * BLOCK_ROWS

@@ -46,10 +46,16 @@ class Grid:
 
 
 def beside(thresholds: Array, dtype: Dtype) -> Floats:
-    """(2, n): the two neighbouring `dtype` values that each threshold separates."""
+    """(2, n): the two neighbouring `dtype` values that each threshold separates, of those that are not denormal.
+
+    A library's worker threads, or a service that checks the golden rows, may read a denormal input as 0.
+    """
     low = round_down(thresholds, dtype)
     with np.errstate(over="ignore"):
-        return np.stack([low, np.nextafter(low, np.array(np.inf, dtype))]).astype(np.float64)
+        values = np.stack([low, np.nextafter(low, np.array(np.inf, dtype))]).astype(np.float64)
+    smallest = float(np.finfo(np.float32).tiny)  # libraries round float64 inputs to float32
+    outwards = np.stack([np.where(values[0] < 0, -smallest, 0.0), np.where(values[1] > 0, smallest, 0.0)])
+    return np.where((np.abs(values) < smallest) & (values != 0), outwards, values)
 
 
 def interval_ends(interval: tuple[float, float], dtype: Dtype) -> Floats:

@@ -1,4 +1,4 @@
-"""The online side of `TreeLRClassifier`. The learner needs LLVM, so it is imported only once it is used."""
+"""The online side of `TreeLRClassifier`. The learner is imported only once it is used."""
 
 import copy
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length, column_or_1d
 
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.columns import Column, Rows
 from treelr_export.readers.source import Source
@@ -89,6 +90,7 @@ class PartialFitMixin:
         self._learn(rows, indices, weights, force=force)
         return self
 
+    @keeping_denormals()
     def _learn(self, rows: Rows, y: Ints, weights: Floats, *, force: bool) -> None:
         from treelr_export.training.online.guards import GuardedUpdate, UpdateRefused
         from treelr_export.training.online.head import OnlineHead
@@ -103,6 +105,7 @@ class PartialFitMixin:
             )
         self.online_ = head.state
 
+    @keeping_denormals()
     def _probabilities(self, X: Any) -> Floats:
         if getattr(self, "online_", None) is None:
             rows = self._to_rows(X)

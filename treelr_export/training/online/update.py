@@ -24,6 +24,7 @@ from treelr_export.export.default_names import check_updated_graph
 from treelr_export.export.pipeline import Export, GraphOptions, export_model
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.graph.outputs import EXTRA_OUTPUTS
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.columns import Rows
 from treelr_export.model.scorer import Decision, Scorer
 from treelr_export.readers.facts import Question
@@ -103,6 +104,7 @@ class Update:
 
 
 @names_arguments(max_labels="max_categories")
+@keeping_denormals()
 def update(
     model: object,
     rows: TableLike,

@@ -8,6 +8,7 @@ import numpy as np
 
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.errors import TreeLRError
+from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
 from treelr_export.model.scorer import Decision
@@ -73,6 +74,7 @@ class UpdatedModel:
             is_float32 = self.sample_facts and self.sample_facts.pop("float32")
             self.stated = {"dtype": "float32" if is_float32 else "float64"}
 
+    @keeping_denormals()
     def _base_source(self) -> Source:
         """The model before any update."""
         if self._base is None:
@@ -100,6 +102,7 @@ class UpdatedModel:
     def classes_(self) -> Array:
         return np.array(self._base_source().scorer.classes)
 
+    @keeping_denormals()
     def predict_proba(self, X: Any) -> Array:
         """The parts' probabilities, moved by what has been learned."""
         source = self._to_source()
