@@ -71,6 +71,14 @@ def test_the_file_scores_long_ids_exactly(tmp_path, monkeypatch):
     assert roc_auc_score(AD % 2, scores[:, 1]) > 0.95
 
 
+@pytest.mark.parametrize("spelling", ["PARIS", "Paris.", " Paris"])
+def test_a_rare_spelling_trains_as_the_category_that_it_scores_as(spelling):
+    clean = rows(city=np.where(AD < 10, "Paris", "Rome"))
+    typed = clean.copy()
+    typed.loc[np.flatnonzero(AD < 10)[-1], "city"] = spelling
+    np.testing.assert_allclose(fitted(typed).predict_proba(typed), fitted(clean).predict_proba(clean), atol=1e-6)
+
+
 def test_large_quantities_and_codes_are_neither_ids_nor_dates():
     frame = rows(
         a=np.exp(RNG.normal(17, 2, N)).astype(np.int64),

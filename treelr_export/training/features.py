@@ -14,6 +14,7 @@ from sklearn.utils.validation import validate_data
 from treelr_export.data.column_names import listed
 from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.model.arrays import Array, Floats, Ints
+from treelr_export.model.categories import KnownCategories
 from treelr_export.model.columns import UNSEEN, Column
 from treelr_export.training.problem import TrainingError
 
@@ -102,9 +103,9 @@ def learn_columns(
             continue
         if len(too_large := np.flatnonzero(np.abs(parsed.numbers[:, 0]) > LARGEST_NUMBER)):
             raise TrainingError(
-                f"Column {name!r} holds {parsed.numbers[too_large[0], 0]} in row {too_large[0]}, but training takes "
-                f"no infinity and no number beyond {LARGEST_NUMBER:g}. Cap the value, or leave it empty if it is "
-                "missing."
+                f"Column {name!r} holds {parsed.numbers[too_large[0], 0]} in row {too_large[0]} (counting from 0), but "
+                f"training takes no infinity and no number beyond {LARGEST_NUMBER:g}. Cap the value, or leave it empty "
+                "if it is missing."
             )
         matrix[:, index] = parsed.numbers[rows, 0]
         columns.append(Column(name))
@@ -119,4 +120,8 @@ def _learn_categories(values: Array) -> tuple[tuple[str, ...], Array]:
     common = common[counts[common] >= MIN_CATEGORY_ROWS]
     codes = np.where(categories == "", np.nan, UNSEEN)
     codes[common] = np.arange(len(common))
-    return tuple(categories[common].tolist()), codes[raw_codes]
+    code_of = dict(zip(categories[common].tolist(), codes[common].tolist(), strict=True))
+    known, rare = KnownCategories(code_of), np.flatnonzero(codes == UNSEEN)
+    spelled = map(known.of_text, categories[rare])  # a rare spelling of a common category is that one, as in scoring
+    codes[rare] = [code_of.get(text, UNSEEN) if text else np.nan for text in spelled]
+    return tuple(code_of), codes[raw_codes]
