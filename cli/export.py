@@ -32,6 +32,7 @@ def export(
     margin: Flag = False,
     plain: Flag = False,
     int_ids: Flag = False,
+    compact: Flag = False,
     golden: bool = True,
     trust: Trust = False,
     header: Header = None,
@@ -55,6 +56,8 @@ def export(
         Write standard operators only, for runtimes other than onnxruntime.
     int_ids
         Take columns whose categories are all integers in an int64 input X_int, which is faster than text.
+    compact
+        Make the inputs hold only the columns that the model uses.
     golden
         Keep generated rows and their scores in the file, for a service to check at start-up.
     """
@@ -76,7 +79,7 @@ def export(
         check_output(path, Kind.ONNX, [*models, *(rows.inputs if rows else ()), expect])
         advice = f"Choose another name with -o, or replace it with -o {shlex.quote(str(path))}."
         on_read = None if output else partial(check_default_graph, path, models, advice=advice)
-        graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden, int_ids)
+        graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden, int_ids, compact)
         options = read_options(
             rows,
             expect=expect,

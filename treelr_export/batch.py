@@ -150,7 +150,12 @@ def score_file(
     beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
     reader = predictor._engine.reader
     blocks = stream_batches(
-        table, reader.columns, named=predictor.signature.named, beside=beside, absent=reader.absent_value
+        table,
+        reader.columns,
+        named=predictor.signature.named,
+        beside=beside,
+        absent=reader.absent_value,
+        compact=predictor.signature.source.get("compact"),
     )
     inputs = [*source.inputs, model] if isinstance(model, str | os.PathLike) else source.inputs
     n_rows = n_escaped = 0

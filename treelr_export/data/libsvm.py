@@ -7,7 +7,7 @@ scoring import a training library.
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import MAX_COLUMNS, Request, RowBlock, line_blocks
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
+from treelr_export.model.columns import MAX_MODEL_COLUMNS
 
 PREFIX = "libsvm_"  # the column of index 3 is named libsvm_3
 _NUMBER = r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?|(?i:nan|inf|infinity))"
@@ -41,6 +42,11 @@ class LibsvmFile:
     fixed_columns: ClassVar[bool] = False
 
     def blocks(self, names: Sequence[str], request: Request) -> Iterator[RowBlock]:
+        if min(len(names), len(self.names)) > MAX_COLUMNS:
+            raise TreeLRError(
+                f"It has over {MAX_COLUMNS:,} different indices. Score such rows with a file exported with --compact, "
+                "or in Python, as a SciPy sparse matrix."
+            )
         wanted = np.array(sorted(index for index in map(index_of, names) if index is not None), np.int64)
         column_names = list(map(name_of, wanted.tolist()))
         for lines, rows, done in line_blocks(self.file, len(names), b"#"):
@@ -51,6 +57,17 @@ class LibsvmFile:
             dense[np.searchsorted(wanted, parsed.indices[used]), parsed.lines[used]] = parsed.values[used]
             columns = parsed.text | dict(zip(column_names, map(pa.array, dense), strict=True))
             yield RowBlock([columns[name] for name in names], rows, done)
+
+    def matrices(self, indices: Ints) -> Iterator[Any]:
+        """Blocks of rows as CSR matrices, with a column for each of these distinct indices."""
+        from scipy import sparse
+
+        order = np.argsort(indices)
+        for lines, rows, _ in line_blocks(self.file, 1, b"#"):
+            parsed = _parse(lines, rows)
+            column = order[np.minimum(np.searchsorted(indices, parsed.indices, sorter=order), len(order) - 1)]
+            used = indices[column] == parsed.indices
+            yield sparse.csr_matrix((parsed.values[used], (parsed.lines[used], column[used])), (len(rows), len(order)))
 
 
 def name_of(index: int) -> str:
@@ -84,10 +101,8 @@ def open_libsvm(file: SourceFile) -> LibsvmFile:
         stores_zeros |= bool((parsed.values == 0).any())
         for name, cells in parsed.text.items():
             has_text[name] |= pc.any(pc.not_equal(cells, "")).as_py()
-        if len(indices) > MAX_COLUMNS:
-            raise TreeLRError(
-                f"It has over {MAX_COLUMNS:,} different indices. Score such rows in Python, as a SciPy sparse matrix."
-            )
+        if len(indices) > MAX_MODEL_COLUMNS:
+            raise TreeLRError(f"It has over {MAX_MODEL_COLUMNS:,} different indices. Hash them into fewer columns.")
     types = dict.fromkeys(map(name_of, indices.tolist()), pa.float64())
     return LibsvmFile(file, (*(name for name in has_text if has_text[name]), *types), types, stores_zeros)
 

@@ -1,7 +1,8 @@
 """A model's input rows, from a table on disk."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,20 +45,25 @@ def stream_batches(
     named: bool = True,
     beside: Sequence[tuple[str, ReadAs]] = (),
     absent: Callable[[], float] | None = None,
+    compact: Mapping[str, Any] | None = None,
 ) -> Iterator[tuple[pa.RecordBatch, RowBlock]]:
     """Stream the model's columns in constant memory. Each batch comes with the `beside` columns, such as a target.
 
-    `absent` gives the value that the model reads for an entry that a sparse file leaves out.
+    `absent` gives the value that the model reads for an entry that a sparse file leaves out. `compact` is that entry
+    of a compact file's metadata: a table that is read by position may then have all of the model's columns.
     """
     extra_names = table.find(name for name, _ in beside)
     extra = [(name, kind) for name, (_, kind) in zip(extra_names, beside, strict=True)]
     names = [column.name for column in columns]
     with reading(table.path):
         if not table.is_sparse:
-            names = _match(names, table, named, extra_names)
+            names = _match(names, table, named, extra_names, compact)
         elif any(libsvm.index_of(name) is not None for name in names):  # trained from LibSVM, with 0 for absent
             table.find(name for name in names if libsvm.index_of(name) is None)
             absent = float
+        elif compact:
+            names = libsvm.model_names(table.names, compact["n_columns"], table.source.first_index)
+            names = [names[position] for position in compact["positions"]]
         else:
             names = libsvm.model_names(table.names, len(names), table.source.first_index)
     kinds: list[ReadAs] = [frozenset(column.categories or ()) if column.is_text else "numbers" for column in columns]
@@ -77,17 +83,49 @@ def read_rows(
 ) -> Rows:
     """Every row of a table. `absent` is the value of an entry that a sparse file leaves out."""
     table = open_table(path, header=header, hints=[column.name for column in columns])
+    if table.is_sparse and (sparse_rows := _read_sparse(table, columns, absent)) is not None:
+        return sparse_rows
     blocks = [rows for rows, _ in stream_rows(table, columns, named=named, absent=lambda: absent)]
     return Rows(np.concatenate([rows.numbers for rows in blocks]), np.concatenate([rows.text for rows in blocks]))
 
 
-def _match(wanted: Sequence[str], table: TableFile, named: bool, others: Collection[str]) -> list[str]:
+def _read_sparse(table: TableFile, columns: Sequence[Column], absent: float) -> Rows | None:
+    """A LibSVM table as `SparseRows`, if the model reads nothing but numbers from its entries."""
+    from scipy import sparse
+
+    from treelr_export.model.csr import as_sparse_rows
+
+    indices = [libsvm.index_of(column.name) for column in columns]
+    by_position = all(index is None for index in indices)
+    if any(column.is_text for column in columns) or (None in indices and not by_position):
+        return None
+    if by_position:
+        with reading(table.path):
+            indices = list(
+                map(libsvm.index_of, libsvm.model_names(table.names, len(columns), table.source.first_index))
+            )
+    blocks: list[Any] = []
+    for part in table.parts:
+        assert isinstance(part.stored, libsvm.LibsvmFile)
+        with reading(part.title):
+            blocks += part.stored.matrices(np.array(indices))
+    return as_sparse_rows(sparse.vstack(blocks), absent if by_position else 0.0)
+
+
+def _match(
+    wanted: Sequence[str], table: TableFile, named: bool, others: Collection[str], compact: Mapping[str, Any] | None
+) -> list[str]:
     """The file's name for each column. Matching by position skips `others` and the table's `fillers`."""
     names = list(table.names)
     others = {*others, *table.fillers}
     rest = [name for name in names if name not in others]
     in_files = [name for name in names if name not in table.parts[0].partition]
     unnamed = not named or (tuple(in_files) == numbered(len(in_files)) and not set(wanted) <= set(names))
+    if compact and unnamed and len(rest) >= compact["n_columns"]:  # matched as the whole model is
+        kept = dict(zip(compact["positions"], wanted, strict=True))
+        whole = [kept.get(index, f"x{index}") for index in range(compact["n_columns"])]
+        matched = _match(whole, table, named, others, None)
+        return [matched[index] for index in kept]
     if len(rest) > len(wanted):
         rest = [name for name in rest if name not in table.parts[0].partition]
     if unnamed and len(rest) == len(wanted):

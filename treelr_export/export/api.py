@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 from onnx import ModelProto
 
 from treelr_export._format import listing
@@ -9,11 +10,12 @@ from treelr_export.errors import ParityError, names_arguments
 from treelr_export.export.earlier_files import is_earlier, read_for_file
 from treelr_export.export.parity.checker import check_parity
 from treelr_export.export.parity.labels import LabelCheck
+from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
-from treelr_export.export.pipeline import GraphOptions, edge_rows_of, export_model, no_progress, wanted_outputs
+from treelr_export.export.pipeline import GraphOptions, export_model, no_progress, wanted_outputs
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
 from treelr_export.kernel.denormals import keeping_denormals
-from treelr_export.model.arrays import Dtype
+from treelr_export.model.arrays import Dtype, Ints
 from treelr_export.model.hash import model_hash
 from treelr_export.model.scorer import Scorer
 from treelr_export.predictor.engines import every_engine
@@ -37,6 +39,7 @@ def to_onnx(
     margin: bool = False,
     plain: bool = False,
     int_ids: bool = False,
+    compact: bool = False,
     trust: bool | None = None,
     golden: bool = True,
     header: bool | None = None,
@@ -74,6 +77,8 @@ def to_onnx(
         Write standard operators only, for runtimes other than onnxruntime.
     int_ids : bool, default False
         Take each column whose categories are all int64 integers in the input `X_int` instead of `X_text`.
+    compact : bool, default False
+        Make the inputs hold only the columns that the model uses.
     trust : bool, optional
         Whether the model's code may run. By default that of objects in memory may, and that of files may not.
     golden : bool, default True
@@ -112,7 +117,7 @@ def to_onnx(
     >>> [output.name for output in proto.graph.output]
     ['probabilities', 'label']
     """
-    graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden, int_ids)
+    graph = GraphOptions(dtype, wanted_outputs(leaves=leaves, margin=margin), plain, golden, int_ids, compact)
     options = read_options(
         X,
         expect=expect,
@@ -216,14 +221,15 @@ def verify(
     except OpenQuestions as error:
         raise OpenQuestions(error.questions, error.can_prove, "verify(model, onnx") from None
     rows = options.rows_for(source)
-    _check_interface(signature, source.scorer)
-    edges = edge_rows_of(source.scorer, signature.dtype)
-    same_model = signature.source.get("hash") == model_hash(source.scorer)
+    positions = _compact_positions(signature, source.scorer)
+    _check_interface(signature, source.scorer, positions)
+    plan = Plan.of(source.scorer, signature.dtype, positions)
+    same_model = signature.source.get("hash") == model_hash(source.scorer, signature.positions)
     other = "The file was exported from another model, or with other options"
     labels = LabelCheck(source, signature.decision)
     try:
         parity = check_parity(
-            source, every_engine(proto), edges, labels, user_rows=rows, progress=progress or no_progress
+            source, every_engine(proto), plan, labels, user_rows=rows, progress=progress or no_progress
         )
     except ParityError as error:
         earlier = "\nThe file is from an earlier release of treelr-export. Export the model again." * is_earlier(
@@ -235,10 +241,22 @@ def verify(
     return parity
 
 
-def _check_interface(signature: Signature, scorer: Scorer) -> None:
+def _compact_positions(signature: Signature, scorer: Scorer) -> Ints | None:
+    if signature.positions is None:
+        return None
+    if signature.n_model_columns != len(scorer.columns):
+        raise ParityError(
+            f"The file was compacted from {signature.n_model_columns:,} columns, but the model has "
+            f"{len(scorer.columns):,}. Check that it was exported from this model."
+        )
+    return np.array(signature.positions, np.int64)
+
+
+def _check_interface(signature: Signature, scorer: Scorer, positions: Ints | None) -> None:
+    columns = scorer.columns if positions is None else [scorer.columns[index] for index in positions]
     model_and_file: dict[str, tuple[list[object], list[object]]] = {
-        "columns": ([column.name for column in scorer.columns], [*signature.names]),
-        "text columns": ([*sorted(c.name for c in scorer.columns if c.is_text)], [*sorted(signature.text)]),
+        "columns": ([column.name for column in columns], [*signature.names]),
+        "text columns": ([*sorted(c.name for c in columns if c.is_text)], [*sorted(signature.text)]),
         "classes": ([*(scorer.classes or ())], [*(signature.classes or ())]),
     }
     for what, (in_model, in_file) in model_and_file.items():

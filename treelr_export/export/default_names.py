@@ -12,6 +12,7 @@ from pathlib import Path
 from treelr_export.data.model_files import default_output
 from treelr_export.data.overwrite import Kind, kind_of
 from treelr_export.errors import TreeLRError
+from treelr_export.export.earlier_files import with_names_of
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.model.hash import model_hash
 from treelr_export.readers.facts import Fact
@@ -82,9 +83,8 @@ def another_models(path: Path, reason: str, advice: str) -> TreeLRError:
 
 
 def is_graph_of(old: Signature, source: Source) -> bool:
-    if len(old.names) == len(source.scorer.columns):  # either may have taken its names from sample rows
-        source = source.with_names(old.names)
-    return old.source.get("hash") == model_hash(source.scorer)
+    source = with_names_of(old, source)  # either may have taken its names from sample rows
+    return old.source.get("hash") == model_hash(source.scorer, old.positions)
 
 
 def is_similar(old: Signature, source: Source) -> bool:

@@ -17,13 +17,25 @@ def is_earlier(signature: Signature) -> bool:
     return "facts" not in signature.source
 
 
+def with_names_of(signature: Signature, source: Source) -> Source:
+    """The source with the file's column names, if it has as many columns as the file's model."""
+    if signature.n_model_columns != len(source.scorer.columns):
+        return source
+    names = dict(zip(signature.positions or range(len(signature.names)), signature.names, strict=True))
+    return source.with_names([names.get(index, column.name) for index, column in enumerate(source.scorer.columns)])
+
+
 def read_for_file(model: object, options: ReadOptions, signature: Signature) -> Source:
     """Raises ParityError where the earlier release is known to have exported such a model wrongly."""
 
     def read(dtype: Dtype | None, assume: bool = False) -> Source:
         source = read_model(model, replace(options, dtype=dtype, assume=assume))
-        takes_names = not source.named and signature.named and len(signature.names) == len(source.scorer.columns)
-        return source.with_names(signature.names) if takes_names else source  # those of the rows it was exported with
+        if source.named or not signature.named:
+            return source
+        # The names are those of the rows that it was exported with. A compact file has only some of them.
+        renamed = options.with_sample_names(source) if signature.positions else source
+        knows_all = renamed.named or not signature.positions
+        return replace(with_names_of(signature, renamed), named=knows_all)
 
     if not is_earlier(signature):
         return read(signature.dtype)

@@ -7,26 +7,33 @@
 A few ordinary rows come first. The rest are pairs that differ in one value and in their scores, so a service that
 alters that value gets one of the two wrong. A pair holds the neighbours on either side of a threshold (which also
 detects lost precision), a missing value and zero, or an unseen category and the one with the highest code point.
+A wide model has pairs for only some of its columns, since each pair costs a whole row.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from treelr_export.export.parity.checker import EngineCall, RoundingError
-from treelr_export.export.parity.edge_rows import EdgeRows, as_rows, block_rows
+from treelr_export._format import listing
+from treelr_export.export.parity.checker import MAX_VALUES_SHOWN, RoundingError
+from treelr_export.export.parity.edge_rows import EdgeRows, block_rows
 from treelr_export.export.parity.grid import ORDINARY, terms_by_column
+from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.targets import THRESHOLD_SIDE, pack
+from treelr_export.export.parity.wide_rows import EngineCall
 from treelr_export.graph.metadata import GOLDEN_VERSION, N_ORDINARY_ROWS, read_golden
-from treelr_export.model.arrays import Floats, Ints, offsets, round_down
+from treelr_export.model.arrays import Bools, Floats, Ints, offsets, round_down
 from treelr_export.model.columns import UNSEEN, Column, Rows, decode, positions
+from treelr_export.model.compact import used_columns
 from treelr_export.model.scorer import CategoryTerm
 
 TOLERANCE_FACTOR = 3  # times the parity bound
 ORDER, MISSING, SPELLING = range(3)  # what a pair tests
 MAX_MISSING_PAIRS = 8
+PAIRED_VALUES = 1 << 20  # columns that have pairs x all columns
+MIN_PAIRED_COLUMNS = 32
 MIN_SEPARATION = 1.5  # of a pair's scores, in units of their summed tolerances
 
 
@@ -36,16 +43,15 @@ class Golden:
     rows: Rows  # those with a finite score, which are the ones stored
     text: str  # the JSON for the file's metadata
 
-    def check(self, engines: Mapping[str, EngineCall]) -> None:
+    def check(self, plan: Plan, engines: Mapping[str, EngineCall]) -> None:
         """Score the rows as a service will. Parity does not imply this, as the scores are the NumPy reference's."""
         entries = read_golden(self.text)
-        for name, engine in engines.items():
-            outputs = engine(self.rows)
+        for name, outputs in plan.inputs(engines, self.rows).items():
             for entry, scores in zip(entries, outputs.get("probabilities", outputs.get("prediction", ())), strict=True):
                 if not abs(float(scores[entry["output"]]) - entry["score"]) <= entry["tolerance"]:
                     raise RoundingError(
                         f"Parity failed: {name} gives {scores[entry['output']]:.8g} for a golden row that should score "
-                        f"{entry['score']}:\n  {entry['cells']}"
+                        f"{entry['score']}:\n  {listing(list(map(str, entry['cells'].items())), MAX_VALUES_SHOWN)}"
                     )
 
 
@@ -59,10 +65,11 @@ class RowPair:
     kind: int  # ORDER, MISSING or SPELLING
 
 
-def make_golden(edges: EdgeRows) -> Golden:
-    rng = np.random.default_rng(2)
+def make_golden(plan: Plan, columns: Sequence[Column]) -> Golden:
+    """`columns` are the file's."""
+    rng, edges = np.random.default_rng(2), plan.edges
     ordinary = edges.grid.values[edges.grid.draw(N_ORDINARY_ROWS, rng)]
-    rows, pairs = _candidates(edges, ordinary[-1], rng)
+    rows, pairs = _candidates(edges, ordinary[-1], _paired_columns(edges, len(columns)), rng)
     chosen, outputs = _most_sensitive(edges, rows, pairs)
     matrix = np.concatenate([ordinary, _matrix(rows, chosen)])
     scores = edges.scores(matrix)
@@ -74,26 +81,37 @@ def make_golden(edges: EdgeRows) -> Golden:
     score = scores[np.arange(len(matrix)), output]
     tolerance = _tolerance(edges, scores)[np.arange(len(matrix)), output]
 
-    entries = []
+    entries: list[dict[str, object]] = []
     previous: dict[str, float | str | None] = {}
-    for index, record in enumerate(_records(edges.scorer.columns, matrix)):
+    in_file = {column.name for column in columns}
+    zeros = dict.fromkeys(sorted(in_file - {column.name for column in edges.scorer.columns}), 0)
+    for index, record in enumerate(_records(edges.scorer.columns, matrix, in_file)):
         if np.isfinite(score[index]):
             changed = {name: value for name, value in record.items() if name not in previous or previous[name] != value}
             expected = {"score": float(f"{score[index]:.8g}"), "tolerance": float(f"{tolerance[index]:.2g}")}
-            entries.append({"set": changed, "output": int(output[index]), **expected})
+            entries.append({"set": changed if entries else changed | zeros, "output": int(output[index]), **expected})
             previous = record
     text = json.dumps({"version": GOLDEN_VERSION, "rows": entries}, separators=(",", ":"), allow_nan=False)
-    return Golden(matrix, as_rows(edges.scorer, matrix[np.isfinite(score)], edges.dtype), text)
+    return Golden(matrix, plan.rows(matrix[np.isfinite(score)]), text)
 
 
 def _tolerance(edges: EdgeRows, scores: Floats) -> Floats:
     return TOLERANCE_FACTOR * edges.bounds.around(scores, 1e-9)
 
 
-def _candidates(edges: EdgeRows, base: Floats, rng: np.random.Generator) -> tuple[Floats, list[RowPair]]:
+def _paired_columns(edges: EdgeRows, n_columns: int) -> Bools:
+    """Every column, or as many as the width allows, evenly spaced among those in use."""
+    scorer = edges.scorer
+    used = used_columns(scorer)
+    n_paired = min(max(PAIRED_VALUES // n_columns, MIN_PAIRED_COLUMNS), len(used))
+    return np.isin(np.arange(len(scorer.columns)), used[np.linspace(0, len(used) - 1, n_paired).round().astype(int)])
+
+
+def _candidates(edges: EdgeRows, base: Floats, paired: Bools, rng: np.random.Generator) -> tuple[Floats, list[RowPair]]:
     """`base` and copies of it that reach some thresholds of each column, and the pairs to try in those rows."""
     grid, targets, columns = edges.grid, edges.targets, edges.scorer.columns
     chosen = _shallow_thresholds(edges, min(max(2000 // len(columns), 2), 8))
+    chosen = chosen[paired[edges.reach.column[targets.node[chosen]]]]
     rows = np.tile(base, (len(chosen) + 1, 1))
     sites: list[tuple[int, int, tuple[float, float]]] = []
     if len(chosen):
@@ -104,7 +122,7 @@ def _candidates(edges: EdgeRows, base: Floats, rng: np.random.Generator) -> tupl
         for row, column, at in zip(row_of + 1, edges.reach.column[node], position, strict=True):
             near = grid.values[at - 1 : min(at + 2, grid.start[column + 1])]
             sites += [(row, column, (grid.values[at], other)) for other in near[::2] if np.isfinite(other)]
-    sites += [(0, column, values) for column, values in _term_extremes(edges)]
+    sites += [(0, column, values) for column, values in _term_extremes(edges) if paired[column]]
 
     # The category with the highest code point is the likeliest to be damaged by a wrong encoding.
     exotic = {
@@ -174,10 +192,13 @@ def _most_sensitive(edges: EdgeRows, rows: Floats, pairs: list[RowPair]) -> tupl
     return [pair for _, pair, _ in kept], np.array([output for *_, output in kept], np.int64)
 
 
-def _records(columns: Sequence[Column], matrix: Floats) -> Iterator[dict[str, float | str | None]]:
+def _records(
+    columns: Sequence[Column], matrix: Floats, wanted: Container[str]
+) -> Iterator[dict[str, float | str | None]]:
     rows = decode(columns, matrix)
     numeric, text = positions(columns)
     names = [columns[index].name for index in numeric + text]
     numbers = np.where(np.isnan(rows.numbers), None, rows.numbers.astype(object))  # type: ignore[call-overload]
     for values, categories in zip(numbers.tolist(), rows.text, strict=True):
-        yield dict(zip(names, [*values, *(category or None for category in categories)], strict=True))
+        cells = zip(names, [*values, *(category or None for category in categories)], strict=True)
+        yield {name: value for name, value in cells if name in wanted}

@@ -18,15 +18,15 @@ from treelr_export.export.golden import make_golden
 from treelr_export.export.parity.as_given import check_as_given
 from treelr_export.export.parity.bounds import ABSOLUTE, has_steep_curve
 from treelr_export.export.parity.checker import RoundingError, check_parity
-from treelr_export.export.parity.edge_rows import EdgeRows
 from treelr_export.export.parity.labels import LabelCheck
+from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
 from treelr_export.graph.build import build_model
 from treelr_export.graph.metadata import GOLDEN_KEY, Signature
 from treelr_export.kernel.denormals import keeping_denormals
-from treelr_export.kernel.leaf_finder import leaf_finder
-from treelr_export.model.arrays import Dtype, round_down
+from treelr_export.model.arrays import Dtype, Ints, round_down
 from treelr_export.model.columns import Rows
+from treelr_export.model.compact import compact, used_columns
 from treelr_export.model.hash import model_hash
 from treelr_export.model.precision import counts_votes
 from treelr_export.model.prune import prune
@@ -40,6 +40,7 @@ from treelr_export.readers.read import read_model
 from treelr_export.readers.source import Source
 
 SOURCE_VERSION = 1  # of the `treelr.source` metadata
+_MIN_UNUSED_COLUMNS = 500  # from this many, if they are most of the columns, the summary suggests --compact
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class GraphOptions:
     plain: bool = False
     golden: bool = True
     int_ids: bool = False
+    compact: bool = False
 
 
 def wanted_outputs(**switches: bool) -> tuple[str, ...]:
@@ -63,6 +65,7 @@ class Export:
     source: Source
     parity: Parity
     n_nodes: int  # after pruning
+    n_used_columns: int
     widened: bool  # float32 sums were not precise enough
     notes: tuple[str, ...] = ()
     latency: Benchmark | None = None
@@ -90,7 +93,12 @@ class Export:
             lines.append(f"summed in higher precision, which is slower, because float32 {reason}")
         if self.source.scorer.float32_sums:
             lines.append("summed in XGBoost's order, which is slower, because the isotonic curve magnifies rounding")
-        fields = [("Found", lines), *Signature.of(self.proto).fields(), ("Missing", [self.source.missing])]
+        signature = Signature.of(self.proto)
+        fields = [("Found", lines), *signature.fields()]
+        if len(signature.names) - self.n_used_columns >= max(_MIN_UNUSED_COLUMNS, self.n_used_columns):
+            used = f"{self.n_used_columns:,} of the {len(signature.names):,} columns are used"
+            fields.append(("Tip", [f"{used}; --compact makes a file that takes only those"]))
+        fields.append(("Missing", [self.source.missing]))
         fields.append(("Settled", [str(fact) for fact in self.source.findings]))
         fields.append(("Not used", [listing(self.source.unused, 50)] if self.source.unused else []))
         fields += [*self.parity.fields(), ("Your rows", list(self.notes))]
@@ -110,6 +118,8 @@ class Export:
             "notes": list(self.notes),
             "n_nodes": self.source.scorer.forest.n_nodes,
             "n_nodes_pruned": self.source.scorer.forest.n_nodes - self.n_nodes,
+            "n_columns": len(self.source.scorer.columns),
+            "n_used_columns": self.n_used_columns,
             "widened": self.widened,
             **Signature.of(self.proto).to_dict(),
             "parity": self.parity.to_dict(),
@@ -168,14 +178,15 @@ def _build_and_check(
 ) -> Export:
     """`wide` sums the trees at twice float32's precision."""
     assert graph.dtype is not None
-    edges = edge_rows_of(source.scorer, graph.dtype)
-    golden = make_golden(edges) if graph.golden else None
+    in_file, positions = compact(scorer) if graph.compact else (scorer, None)
+    plan = Plan.of(source.scorer, graph.dtype, positions)
+    golden = make_golden(plan, in_file.columns) if graph.golden else None
 
     progress("Building the graph")
     proto = build_model(
-        scorer,
+        in_file,
         dtype=graph.dtype,
-        source=_source_metadata(source),
+        source=_source_metadata(source, positions),
         named=source.named,
         extra_outputs=graph.outputs,
         plain=graph.plain,
@@ -189,12 +200,12 @@ def _build_and_check(
     engines = every_engine(proto)
     extra = [golden.matrix] if golden else []
     labels = LabelCheck(source, scorer.decision)
-    parity = check_parity(source, engines, edges, labels, user_rows=rows, extra=extra, progress=progress)
+    parity = check_parity(source, engines, plan, labels, user_rows=rows, extra=extra, progress=progress)
     if scorer.decision == source.scorer.decision and (decision := labels.better_decision()):
         return _build_and_check(source, replace(scorer, decision=decision), rows, graph, progress, wide=wide)
     if golden:
-        golden.check(engines)
-    return Export(proto, source, parity, scorer.forest.n_nodes, wide)
+        golden.check(plan, engines)
+    return Export(proto, source, parity, scorer.forest.n_nodes, len(used_columns(scorer)), wide)
 
 
 def _input_dtype(scorer: Scorer, wanted: Dtype | None) -> Dtype:
@@ -212,15 +223,13 @@ def _input_dtype(scorer: Scorer, wanted: Dtype | None) -> Dtype:
     return wanted or scorer.dtype
 
 
-def edge_rows_of(scorer: Scorer, dtype: Dtype) -> EdgeRows:
-    return EdgeRows(scorer, dtype, find_leaves=leaf_finder(scorer.forest, len(scorer.columns)))
-
-
-def _source_metadata(source: Source) -> dict[str, Any]:
+def _source_metadata(source: Source, positions: Ints | None) -> dict[str, Any]:
     """Nothing in it depends on when or where the model was exported, and none of the user's rows is in it."""
+    kept = None if positions is None else positions.tolist()
     return {
+        **({"compact": {"n_columns": len(source.scorer.columns), "positions": kept}} if kept else {}),
         "version": SOURCE_VERSION,
-        "hash": model_hash(source.scorer),
+        "hash": model_hash(source.scorer, kept),
         "found": list(source.description),
         "libraries": dict(sorted({**source.libraries, "treelr-export": version("treelr-export")}.items())),
         "missing": source.missing,

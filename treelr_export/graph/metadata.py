@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -97,11 +98,11 @@ def read_golden(text: str) -> list[dict[str, Any]]:
         golden = json.loads(text)
         if golden["version"] > GOLDEN_VERSION:
             raise TreeLRError(f"The file's golden rows have format {golden['version']}. Upgrade treelr-export.")
-        entries = []
-        values: dict[str, object] = {}
-        for entry in golden["rows"]:
-            values = values | entry["set"]
-            entries.append({**entry, "cells": values})
+        entries: list[dict[str, Any]] = []
+        changed: dict[str, object] = {}
+        for entry in golden["rows"]:  # the first row is shared, as most of a wide model's values never change
+            changed = changed | entry["set"] if entries else {}
+            entries.append({**entry, "cells": ChainMap(changed, golden["rows"][0]["set"])})
         return entries
     except (ValueError, KeyError, TypeError) as error:
         raise TreeLRError("The file's golden rows are damaged. Export the model again.") from error
@@ -282,6 +283,8 @@ class Signature:
             ("Inputs", [tensor.line(limit) for tensor in self.input_tensors]),
             ("Outputs", [tensor.line(limit) for tensor in self.output_tensors]),
         ]
+        if self.positions is not None:
+            fields.append(("Compact", [f"kept {len(self.names):,} of the model's {self.n_model_columns:,} columns"]))
         if self.decision is not None and self.classes is not None:
             bound = f"{'at least' if self.decision.inclusive else 'above'} {self.decision.threshold:.9g}"
             fields.append(("Label", [f"{self.classes[1]} where its probability is {bound}, else {self.classes[0]}"]))
@@ -318,6 +321,16 @@ class Signature:
         strings = tuple(name for name in self.text if name not in ints)
         columns: dict[InputName, tuple[str, ...]] = {"X": self.numeric, "X_text": strings, "X_int": self.ints}
         return {name: names for name, names in columns.items() if names or name == "X"}
+
+    @property
+    def positions(self) -> list[int] | None:
+        """For a compact file, each column's index among the source model's."""
+        return list(self.source["compact"]["positions"]) if "compact" in self.source else None
+
+    @property
+    def n_model_columns(self) -> int:
+        """How many columns the source model reads. A compact file takes fewer."""
+        return int(self.source["compact"]["n_columns"]) if "compact" in self.source else len(self.names)
 
     @property
     def scores(self) -> str:

@@ -4,7 +4,8 @@
 - `forest`: the trees, and the one routing rule. `link`: from margins to scores. `columns`: the input and its rows.
 - `categories`: which known category a value spells.
 - `evaluate`: the plain NumPy evaluator, which defines what all of these mean.
-- `prune` and `precision`: passes from a model to an equal one.
+- `prune`, `compact` and `precision`: passes from a model to an equal one.
+- `narrow` and `csr`: a wide model and its rows, at the cost of the columns in use.
 - `row_plan`: what happens to each column before the trees, for the graph and the kernel alike.
 - `splits`: a forest's distinct tests, which the engines run.
 - `hash`: the hash that an exported file stores.

@@ -11,6 +11,7 @@ from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.categories import KnownCategories
 
 UNSEEN = -1.0
+MAX_MODEL_COLUMNS = 5_000_000
 
 
 def with_current_names(state: dict[str, object]) -> dict[str, object]:
@@ -59,6 +60,10 @@ class Rows:
 
     def __getitem__(self, which: slice | Array) -> "Rows":
         return Rows(self.numbers[which], self.text[which])
+
+    def dense(self) -> "Rows":
+        """These rows, unless they are `SparseRows`."""
+        return self
 
 
 def positions(columns: Sequence[Column]) -> tuple[list[int], list[int]]:

@@ -6,7 +6,7 @@ They do not follow the names of any Python class or field.
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,20 +22,21 @@ class _Exact(NamedTuple):
     values: Array
 
 
-def model_hash(scorer: Scorer) -> str:
-    """SHA-256 in hex of the columns, trees, bias, link, classes, input type, terms, decision threshold and rounding."""
+def model_hash(scorer: Scorer, positions: Sequence[int] | None = None) -> str:
+    """SHA-256 in hex of the columns, trees, bias, link, classes, input type, terms, decision threshold and rounding.
+
+    A compact file records the names of only the columns at `positions`, so the others are hashed with no name.
+    """
     digest = hashlib.sha256()
-    for chunk in _chunks(_scorer(scorer)):
-        digest.update(len(chunk).to_bytes(8, "little"))
-        digest.update(chunk)
+    _add(digest.update, _scorer(scorer, range(len(scorer.columns)) if positions is None else set(positions)))
     return digest.hexdigest()
 
 
-def _scorer(scorer: Scorer) -> list[object]:
+def _scorer(scorer: Scorer, named: Container[int]) -> list[object]:
     forest = scorer.forest
     return [
         "Scorer",
-        tuple(json.dumps([column.name, column.categories]) for column in scorer.columns),
+        tuple(_column(c.name if index in named else "", c.categories) for index, c in enumerate(scorer.columns)),
         "Forest",
         tuple(["Feature", feature.column, feature.missing] for feature in forest.features),
         forest.tree_start,
@@ -55,6 +56,10 @@ def _scorer(scorer: Scorer) -> list[object]:
         [] if scorer.decision is None else ["Decision", *scorer.decision],
         ["Float32Sums"] if scorer.float32_sums else [],
     ]
+
+
+def _column(name: str, categories: tuple[str, ...] | None) -> str:
+    return f"[{json.dumps(name)}, null]" if categories is None else json.dumps([name, categories])
 
 
 def _step(step: Step) -> list[object]:
@@ -77,23 +82,28 @@ def _term(term: Term) -> list[object]:
     return ["LabelTerm", term.column, _Exact(term.categories), term.weights, term.if_unseen, term.if_missing]
 
 
-def _chunks(value: object) -> Iterator[bytes]:
-    """A list gives its items. A tuple gives its length first, and an array its shape."""
-    if isinstance(value, _Exact):
-        yield from _array(value.values, "<f8")
-    elif isinstance(value, np.ndarray):
-        yield from _array(value, "<f4")
-    elif isinstance(value, list | tuple):
-        if isinstance(value, tuple):
-            yield f"({len(value)}".encode()
-        for item in value:
-            yield from _chunks(item)
-    else:
-        yield str(value).encode()
+def _add(update: Callable[[bytes], None], values: Sequence[object]) -> None:
+    """Each value's text, after its size. A list gives its items, a tuple its length first, and an array its shape."""
+    for value in values:
+        if isinstance(value, list):
+            _add(update, value)
+        elif isinstance(value, _Exact):
+            update(_array(value.values, "<f8"))
+        elif isinstance(value, np.ndarray):
+            update(_array(value, "<f4"))
+        elif isinstance(value, tuple):
+            _add(update, (f"({len(value)}", *value))
+        else:
+            update(_sized(str(value).encode()))
 
 
-def _array(values: Array, float_type: str) -> Iterator[bytes]:
+def _sized(chunk: bytes) -> bytes:
+    return len(chunk).to_bytes(8, "little") + chunk
+
+
+def _array(values: Array, float_type: str) -> bytes:
     """-0.0 is hashed as 0.0, and every NaN as one number."""
     stored = values.astype(float_type if values.dtype.kind == "f" else "<i8") + 0
-    yield repr(values.shape).encode()
-    yield np.nan_to_num(stored, nan=np.pi, posinf=np.inf, neginf=-np.inf).tobytes()
+    if stored.dtype.kind == "f":
+        stored = np.where(np.isnan(stored), np.pi, stored)
+    return _sized(repr(values.shape).encode()) + _sized(stored.tobytes())

@@ -5,7 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,10 @@ from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.graph.metadata import N_ORDINARY_ROWS, ModelLike, Signature, columns_of, golden_entries, load_model
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
+from treelr_export.model.csr import dense_block_rows
 from treelr_export.predictor import Predictor
 from treelr_export.predictor.engines import open_session
-from treelr_export.readers.options import ReadOptions, sample_of
+from treelr_export.readers.options import ReadOptions, Sample, sample_of
 from treelr_export.readers.read import load, read_model
 
 BATCHES = (1, 16, 128, 1024)
@@ -217,7 +218,8 @@ def benchmark(
     proto = load_model(onnx)
     signature = Signature.of(proto)
     _check_settings(batches, threads, seconds, len(signature.names))
-    pool, origin = _pool(proto, X, header, max(POOL_ROWS, 2 * max(batches)))
+    n_rows = min(POOL_ROWS, MAX_BATCH_VALUES // len(signature.names))
+    pool, origin = _pool(proto, X, header, max(n_rows, 2 * max(batches)))
     candidates, notes = [_session(proto, threads, plugin=False)], []
     if proto.functions:
         try:
@@ -240,7 +242,9 @@ def glance(
     candidates = [_session(proto, 1, plugin=False)]
     if proto.functions:
         candidates.append(_predictor(proto, 1))
-    pool, origin = _pool(proto, X, None, 2048 if X is None else POOL_ROWS)
+    largest = dense_block_rows(len(Signature.of(proto).names)) // 2
+    batches = [min(batch, largest) for batch in batches]
+    pool, origin = _pool(proto, X, None, min(2048 if X is None else POOL_ROWS, 2 * largest))
     timings = tuple(_timings(candidates, pool, batches, seconds, None))
     return Benchmark(timings, {c.name: c.timed for c in candidates}, cpu_name(), 1, origin)
 
@@ -307,11 +311,11 @@ def _pool(proto: onnx.ModelProto, X: object, header: bool | None, n_rows: int) -
     """The rows that batches are taken from, and a phrase that says where they came from."""
     signature, rng = Signature.of(proto), np.random.default_rng(0)
     if X is not None:
-        rows = sample_of(X, header).rows(columns_of(proto), signature.named, 0.0)
-        rows, origin = rows[np.resize(rng.permutation(len(rows)), n_rows)], "taken from your data"
+        rows = _sample_rows(sample_of(X, header), columns_of(proto), signature)
+        rows, origin = rows[np.resize(rng.permutation(len(rows)), n_rows)].dense(), "taken from your data"
     elif entries := golden_entries(proto):
-        rows = to_rows([entry["cells"] for entry in entries], names=signature.names, text=signature.text)
-        rows = rows[:N_ORDINARY_ROWS]
+        cells = [entries[0]["set"] | entry["cells"].maps[0] for entry in entries[:N_ORDINARY_ROWS]]
+        rows = to_rows(cells, names=signature.names, text=signature.text)
         rows = Rows(_resample_columns(rows.numbers, n_rows, rng), _resample_columns(rows.text, n_rows, rng))
         origin = f"generated from the model's thresholds ({_USE_REAL_ROWS})"
     else:
@@ -320,6 +324,15 @@ def _pool(proto: onnx.ModelProto, X: object, header: bool | None, n_rows: int) -
         origin = f"of random numbers, since the file has no golden rows ({_USE_REAL_ROWS})"
     with np.errstate(over="ignore"):
         return Rows(np.ascontiguousarray(rows.numbers, signature.dtype), rows.text), origin
+
+
+def _sample_rows(sample: Sample, columns: Sequence[Column], signature: Signature) -> Rows:
+    """Sparse rows have the source model's columns, of which a compact file takes some."""
+    is_whole = sample.sparse and (sample.given is None or sample.given.shape[1] == signature.n_model_columns)
+    if not is_whole or signature.positions is None or signature.text or signature.named:
+        return sample.rows(columns, signature.named, 0.0)
+    rows = sample.rows([Column(f"x{index}") for index in range(signature.n_model_columns)], False, 0.0)
+    return replace(rows, numbers=rows.numbers[:, signature.positions])
 
 
 def _resample_columns(matrix: Array, n_rows: int, rng: np.random.Generator) -> Array:
@@ -346,6 +359,8 @@ def _predictor(proto: onnx.ModelProto, threads: int) -> _TimedCall:
 
 def _python(model: object, options: ReadOptions, signature: Signature, trial: Rows) -> _TimedCall:
     """The model's predict_proba or predict if that accepts these rows, and otherwise its parts in turn."""
+    if len(signature.names) < signature.n_model_columns:
+        raise TreeLRError("The Python model reads more columns than a compact file. Time it beside a full export.")
     model, options = load(model, options)
     method = "predict" if signature.classes is None else "predict_proba"
     columns = [Column(name, () if name in signature.text else None) for name in signature.names]

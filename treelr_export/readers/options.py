@@ -19,6 +19,7 @@ from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Dtype
 from treelr_export.model.columns import Column, Rows
+from treelr_export.model.csr import as_sparse_rows
 from treelr_export.readers.ensembles import Rounds, read_ensemble
 from treelr_export.readers.facts import Finding
 from treelr_export.readers.source import Ensemble, Source
@@ -29,6 +30,7 @@ class Sample:
     """The user's rows. They are read on demand, since a model's columns are known only once it has been read."""
 
     # Every row, with these columns; by name if the flag is set; and with this value for an absent sparse entry.
+    # Sparse rows of numbers come as `SparseRows`.
     rows: Callable[[Sequence[Column], bool, float], Rows]
     sparse: bool = False
     names: tuple[str, ...] | None = None  # the table's header
@@ -160,6 +162,8 @@ def sample_of(X: Any, header: bool | None = None) -> Sample:
     def read(columns: tuple[Column, ...], named: bool, absent: float) -> Rows:
         if on_disk:
             rows = read_rows(X, columns, named, header=header, absent=absent)
+        elif is_sparse(X) and X.shape[1:] == (len(columns),) and not any(column.is_text for column in columns):
+            rows = as_sparse_rows(X, absent)
         else:
             text = [column.name for column in columns if column.is_text]
             rows = to_rows(X, names=[column.name for column in columns], text=text, named=named, absent=absent)

@@ -1,7 +1,7 @@
 """The converted model, with a reference predictor for the parity check."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ from treelr_export.data.column_names import find_columns
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Dtype, Ints
 from treelr_export.model.columns import Rows
+from treelr_export.model.compact import split_columns
+from treelr_export.model.csr import SparseRows, row_blocks, summary
 from treelr_export.model.evaluate import apply_link
 from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import Scorer
@@ -18,6 +20,7 @@ from treelr_export.readers.facts import Finding
 
 TOLERANCE = 1e-5  # how far a score may lie from the reference: absolute for a probability, and of the scale otherwise
 _MAX_RETRIES = 200
+_MAX_DENSE_COLUMNS = 256  # up to this width the reference model always gets dense rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,18 @@ class ReferenceOutput:
     leaves: Ints | None  # (n_rows, n_trees) leaf ids, in the forest's order; None where the library cannot tell
     scored: Bools  # (n_rows,); False where Python would raise, and `scores` holds nothing
     routed: Bools  # (n_rows,); the same for `leaves`
+
+    @staticmethod
+    def joined(outputs: Sequence["ReferenceOutput"], order: slice | Ints = slice(None)) -> "ReferenceOutput":
+        leaves = [output.leaves for output in outputs if output.leaves is not None]
+        scores = [output.scores for output in outputs]
+        dtype = next((output.scores.dtype for output in outputs if output.scored.any()), None)
+        return ReferenceOutput(
+            scores=np.concatenate(scores, dtype=dtype)[order],
+            leaves=np.concatenate(leaves)[order] if len(leaves) == len(outputs) else None,
+            scored=np.concatenate([output.scored for output in outputs])[order],
+            routed=np.concatenate([output.routed for output in outputs])[order],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +65,39 @@ class Source:
     predict_labels: Callable[[Rows], Array] | None = None
     # The reference's scores for rows in the user's container and dtype, which come with the same rows converted.
     predict_as_given: Callable[[Any, Rows], Array] | None = None
+    # Which rows `reference` and `predict_labels` take as `SparseRows`, given their `summary`. None if they take none.
+    takes_sparse: Callable[[Rows], Bools] | None = None
+
+    def run(self, rows: Rows) -> ReferenceOutput:
+        """`reference`, for rows that may be sparse."""
+        indices, outputs = zip(*((some, self.reference(block)) for some, block in self._blocks(rows)), strict=True)
+        return ReferenceOutput.joined(outputs, np.argsort(np.concatenate(indices)))
+
+    def labels(self, rows: Rows) -> Array:
+        """`predict_labels`, for rows that may be sparse."""
+        assert self.predict_labels is not None
+        indices, labels = zip(
+            *((i, np.ravel(self.predict_labels(block))) for i, block in self._blocks(rows)), strict=True
+        )
+        joined, order = np.concatenate(labels), np.argsort(np.concatenate(indices))
+        return joined[order] if len(joined) == len(order) else joined
+
+    def _blocks(self, rows: Rows) -> Iterator[tuple[Ints, Rows]]:
+        """The rows in a form that the reference takes, with their indices. Few are ever dense at once."""
+        n_columns = len(self.scorer.columns)
+        if not isinstance(rows, SparseRows) or not len(rows):
+            yield np.arange(len(rows)), rows.dense()
+            return
+        stays = np.zeros(len(rows), np.bool_)
+        if self.takes_sparse is not None and n_columns > _MAX_DENSE_COLUMNS:
+            stays = self.takes_sparse(summary(rows))
+        if len(indices := np.flatnonzero(stays)):
+            in_trees = split_columns(self.scorer.forest)  # stored, as XGBoost takes an absent entry for missing
+            for block in row_blocks(len(indices), len(in_trees)):
+                yield indices[block], rows[indices[block]].storing(in_trees)
+        if len(indices := np.flatnonzero(~stays)):
+            for block in row_blocks(len(indices), n_columns):
+                yield indices[block], rows[indices[block]].dense()
 
     def as_plain(self) -> "Source":
         """Without what a subclass adds, so that `replace` can change any field."""
@@ -103,11 +151,13 @@ class Ensemble(Source):
         return with_every_class(self.predict(X), self.scorer)
 
     def _reference(self, rows: Rows) -> ReferenceOutput:
-        def run(method: Callable[[Any], Array], wanted: Bools) -> tuple[Array, Bools]:
-            return run_on_rows(lambda indices: method(self.native(rows[indices])), rows.numbers, wanted)
+        checked = summary(rows)
 
-        scores, scored = run(self.predict, self.can_predict(rows))
-        leaves, routed = run(self.apply, self.can_apply(rows))
+        def run(method: Callable[[Any], Array], wanted: Bools) -> tuple[Array, Bools]:
+            return run_on_rows(lambda indices: method(self.native(rows[indices])), checked.numbers, wanted)
+
+        scores, scored = run(self.predict, self.can_predict(checked))
+        leaves, routed = run(self.apply, self.can_apply(checked))
         if not routed.any():
             leaves = np.zeros((len(rows), self.scorer.forest.n_trees), np.int64)
         return ReferenceOutput(with_every_class(scores, self.scorer), leaves, scored, routed)

@@ -10,10 +10,11 @@ import numpy as np
 from onnx import ModelProto
 
 from treelr_export._format import counted
+from treelr_export.data.frames import has_names
 from treelr_export.errors import ParityError
 from treelr_export.export.parity.bounds import ABSOLUTE, distance
-from treelr_export.export.parity.edge_rows import block_rows
 from treelr_export.model.columns import Rows
+from treelr_export.model.csr import dense_block_rows
 from treelr_export.predictor import Predictor
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.source import Source, with_every_class
@@ -28,18 +29,20 @@ def check_as_given(source: Source, proto: ModelProto, options: ReadOptions, rows
         return []
     if (options.sparse and not sample.sparse) or (options.dtype is not None and options.dtype != sample.dtype):
         return []  # the user stated that the model is given something else
-    n_rows = min(len(rows), _MAX_ROWS, 8 * block_rows(source.scorer))
+    n_rows = min(len(rows), _MAX_ROWS, dense_block_rows(source.scorer.forest.n_trees + len(source.scorer.columns)))
     X = _first_rows(sample.given.tocsr() if sample.sparse else sample.given, n_rows)
     container = type(sample.given).__name__
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             if options.expect is None:
-                expected = source.predict_as_given(X, rows[:n_rows]).astype(np.float64)
+                expected = source.predict_as_given(X, rows[:n_rows].dense()).astype(np.float64)
             else:  # the user's code has already run on them, and may convert them first
                 expected = with_every_class(options.expect[:n_rows].reshape(n_rows, -1), source.scorer)
     except Exception:  # as for a list of dicts, or for text where the model was fitted on pandas categories
         return [f"the model does not take this {container} as it is, so the rows were converted for it"]
     predictor = Predictor(proto)
+    if (positions := predictor.signature.positions) and not (source.named and has_names(X)):
+        X = _in_columns(X, positions)
     scores = predictor.run(X)[predictor.signature.scores]
     scale = 1.0 if source.scorer.classes is not None else np.nanmax(np.abs(expected), initial=1e-30)
     errors = np.where(np.isfinite(expected), distance(scores, expected), 0).max(axis=1)
@@ -55,3 +58,12 @@ def check_as_given(source: Source, proto: ModelProto, options: ReadOptions, rows
 
 def _first_rows(X: Any, n_rows: int) -> Any:
     return X.iloc[:n_rows] if hasattr(X, "iloc") else X[:n_rows]
+
+
+def _in_columns(X: Any, positions: list[int]) -> Any:
+    """The columns of a compact file, from rows that are read by position."""
+    if hasattr(X, "iloc"):
+        return X.iloc[:, positions]
+    if hasattr(X, "column_names"):
+        return X.select(positions)
+    return X[:, positions] if hasattr(X, "shape") else np.array(X, object)[:, positions]

@@ -1,7 +1,7 @@
 """Run rows through the original model and through every engine, and stop at the first block that disagrees."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -9,15 +9,17 @@ import numpy as np
 from treelr_export._format import listing
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.export.parity.bounds import ABSOLUTE, RELATIVE, distance, margin_bounds
-from treelr_export.export.parity.edge_rows import EdgeRows, as_rows, block_rows
+from treelr_export.export.parity.edge_rows import block_rows
 from treelr_export.export.parity.labels import LabelCheck
+from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
+from treelr_export.export.parity.wide_rows import EngineCall
 from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
-from treelr_export.model.columns import Rows, encode, positions
+from treelr_export.model.columns import Rows, positions
+from treelr_export.model.csr import SparseRows, dense_block_rows
 from treelr_export.readers.source import ReferenceOutput, Source
 
-EngineCall = Callable[[Rows], Mapping[str, Array]]
 MAX_VALUES_SHOWN = 40
 
 
@@ -28,32 +30,33 @@ class RoundingError(ParityError):
 def check_parity(
     source: Source,
     engines: Mapping[str, EngineCall],
-    edges: EdgeRows,
+    plan: Plan,
     labels: LabelCheck,
     *,
     user_rows: Rows | None = None,
     extra: Iterable[Floats] = (),
     progress: Callable[[str], None],
 ) -> Parity:
-    """Check the user's rows (`user_rows`), then the matrices in `extra`, then the rows that `edges` generates.
+    """Check the user's rows (`user_rows`), then the matrices in `extra`, then the rows that `plan` generates.
 
     Raises `ParityError` at the first block on which an engine disagrees with the reference model.
     """
-    checker = _Checker(source, engines, edges, labels)
-    size = block_rows(source.scorer)
+    checker, edges = _Checker(source, engines, plan, labels), plan.edges
+    size = block_rows(edges.scorer)
     n_user_rows = 0 if user_rows is None else len(user_rows)
-    n_checked = min(n_user_rows, edges.max_rows)
+    n_checked = min(n_user_rows, plan.max_given_rows)
     if user_rows is not None:
         chosen = np.linspace(0, n_user_rows - 1, n_checked).round().astype(np.int64)
-        for start in range(0, n_checked, size):
+        step = size if isinstance(user_rows, SparseRows) else min(size, dense_block_rows(len(source.scorer.columns)))
+        for start in range(0, n_checked, step):
             progress(f"Checking parity: {start:,} of your rows")
-            indices = chosen[start : start + size]
+            indices = chosen[start : start + step]
             checker.check(user_rows[indices], indices)
     n_generated = 0
-    for matrix in _rechunk(chain(extra, edges.blocks()), size):
+    for rows in chain(map(plan.rows, _rechunk(chain(extra, edges.blocks()), size)), plan.filled_rows()):
         progress(f"Checking parity: {n_generated:,} generated rows")
-        checker.check(as_rows(source.scorer, matrix, edges.dtype))
-        n_generated += len(matrix)
+        checker.check(rows)
+        n_generated += len(rows)
     if not checker.n_scored:
         raise TreeLRError(
             f"Parity cannot be shown: the Python model gave a score for none of the {checker.n_unscored:,} rows "
@@ -85,13 +88,17 @@ def _rechunk(matrices: Iterable[Floats], size: int) -> Iterator[Floats]:
     yield np.concatenate(pending)
 
 
+def _with_dtype(rows: Rows, dtype: str) -> Rows:
+    is_sparse = isinstance(rows, SparseRows)
+    return replace(rows, numbers=rows.numbers.astype(dtype) if is_sparse else np.ascontiguousarray(rows.numbers, dtype))
+
+
 @dataclass(frozen=True, eq=False)
 class _ReferenceBlock:
     """A block of rows, with what the reference model gives for them."""
 
     rows: Rows  # in the graph's input type
     indices: Ints | None  # their positions in the user's data; None if they are generated
-    matrix: Floats  # the rows, encoded
     output: ReferenceOutput
     leaves: Ints  # (n_rows, n_trees); the leaves that they reach in the converted forest
 
@@ -99,31 +106,33 @@ class _ReferenceBlock:
 class _Checker:
     """Checks one block of rows at a time, and keeps the totals for the report."""
 
-    def __init__(self, source: Source, engines: Mapping[str, EngineCall], edges: EdgeRows, labels: LabelCheck) -> None:
+    def __init__(self, source: Source, engines: Mapping[str, EngineCall], plan: Plan, labels: LabelCheck) -> None:
         self.labels = labels
         self.source = source
         self.scorer = source.scorer
         self.engines = engines
-        self.dtype = edges.dtype
-        self.bounds = edges.bounds
-        self.find_leaves = edges.find_leaves
+        self.narrowed = plan.narrowed
+        self.run_engines = plan.inputs
+        self.dtype = plan.edges.dtype
+        self.bounds = plan.edges.bounds
+        self.find_leaves = plan.edges.find_leaves
         self.n_scored = self.n_unscored = self.n_leaves_compared = 0
         self.worst_error = self.worst_relative_error = 0.0
 
     def check(self, rows: Rows, indices: Ints | None = None) -> None:
         with np.errstate(all="ignore"):
-            block = self._run_reference(Rows(np.ascontiguousarray(rows.numbers, self.dtype), rows.text), indices)
+            block = self._run_reference(_with_dtype(rows, self.dtype), indices)
             output = block.output
             if output.leaves is not None:
                 self._check_leaves(block, output.leaves)
                 self.n_leaves_compared += int(output.routed.sum())
             expected = output.scores.astype(np.float64)
             unscored = ~output.scored
-            expected[unscored] = evaluate.scores(self.scorer, block.matrix[unscored], block.leaves[unscored])
+            expected[unscored] = self.narrowed.scores(block.rows[unscored], block.leaves[unscored])
             scored = output.scored & np.isfinite(expected).all(axis=1)
             self.n_scored += int(scored.sum())
             self.n_unscored += int((~scored).sum())
-            outputs_of = {name: engine(block.rows) for name, engine in self.engines.items()}
+            outputs_of = self.run_engines(self.engines, block.rows)
             for name, outputs in outputs_of.items():
                 self._check_outputs(block, name, outputs, expected, scored)
             if self.scorer.classes is not None:
@@ -134,16 +143,16 @@ class _Checker:
                     self._check_labels(block, name, outputs["label"], classes, is_tie)
 
     def _for_reference(self, rows: Rows) -> Rows:
-        return Rows(rows.numbers.astype(np.promote_types(self.dtype, self.scorer.dtype)), rows.text)
+        return _with_dtype(rows, np.promote_types(self.dtype, self.scorer.dtype).name)
 
     def _run_reference(self, rows: Rows, indices: Ints | None) -> _ReferenceBlock:
-        output = self.source.reference(self._for_reference(rows))
-        matrix = encode(self.scorer.columns, rows)
+        output = self.source.run(self._for_reference(rows))
+        matrix = self.narrowed.matrix(rows)
         leaves = self.find_leaves(matrix)
         # Where the library cannot confirm the fast leaf finder, use the NumPy reference.
         unchecked = ~output.scored if output.leaves is None else ~output.routed
-        leaves[unchecked] = evaluate.leaves(self.scorer.forest, matrix[unchecked])
-        return _ReferenceBlock(rows, indices, matrix, output, leaves)
+        leaves[unchecked] = evaluate.leaves(self.narrowed.scorer.forest, matrix[unchecked])
+        return _ReferenceBlock(rows, indices, output, leaves)
 
     def _check_outputs(
         self, block: _ReferenceBlock, engine: str, outputs: Mapping[str, Array], expected: Floats, scored: Bools
@@ -202,7 +211,7 @@ class _Checker:
         self, block: _ReferenceBlock, engine: str, scores: Array, expected: Floats, rows: Ints
     ) -> None:
         """Fail unless the library's rounding error explains why these rows miss the relative bound."""
-        exact = evaluate.scores(self.scorer, block.matrix[rows], block.leaves[rows])
+        exact = self.narrowed.scores(block.rows[rows], block.leaves[rows])
         scores, expected = scores[rows], expected[rows]
         noise = self.bounds.library_noise(expected.astype(block.output.scores.dtype), exact)
         bound = self.bounds.around(expected, noise)
@@ -244,7 +253,7 @@ class _Checker:
 
     def _check_margins(self, block: _ReferenceBlock, engine: str, margins: Array) -> None:
         """Libraries define margins in different ways, so these are checked against the NumPy reference."""
-        expected = evaluate.margins(self.scorer, block.matrix, block.leaves)
+        expected = self.narrowed.margins(block.rows, block.leaves)
         if margins.shape != expected.shape:
             raise ParityError(f"Parity failed: {engine} has {margins.shape[1]} margins, not {expected.shape[1]}.")
         excess = (distance(margins, expected) / margin_bounds(expected)).max(axis=1)
@@ -257,8 +266,12 @@ class _Checker:
     def _failure(self, block: _ReferenceBlock, problem: str, wrong: Bools, row: int, detail: str) -> str:
         columns = self.scorer.columns
         numeric, text = positions(columns)
-        values = [*block.rows.numbers[row].tolist(), *block.rows.text[row]]
-        assignments = [f"{columns[i].name}={value!r}" for i, value in sorted(zip(numeric + text, values, strict=True))]
+        values = [*block.rows[row : row + 1].dense().numbers[0].tolist(), *block.rows.text[row]]
+        shown = sorted(zip(numeric + text, values, strict=True))
+        if self.narrowed.is_wide:
+            shown = [(index, value) for index, value in shown if value != 0]
+            detail += " (zeros are not shown)"
+        assignments = [f"{columns[index].name}={value!r}" for index, value in shown]
         origin = "generated rows" if block.indices is None else "of your rows"
         location = "" if block.indices is None else f" (row {block.indices[row] + 1:,} of your data)"
         return (

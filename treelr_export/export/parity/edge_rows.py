@@ -23,6 +23,7 @@ N_RANDOM_ROWS = 256
 TARGETS_PER_ROW = 10  # offered to the packer
 MAX_PATH_NODES = 2_000_000  # on the paths of the targets that are packed at once
 NAN_FRACTION = 0.1
+MAX_SPECIAL_COLUMNS = 128
 
 LeafFinder = Callable[[Floats], Ints]
 
@@ -67,6 +68,9 @@ class EdgeRows:
     def bounds(self) -> Bounds:
         ordinary = self.grid.values[self.grid.draw(N_RANDOM_ROWS, np.random.default_rng(1))]
         return Bounds.of(self.scorer, self.scores(ordinary))
+
+    def ordinary_rows(self, n_rows: int) -> Rows:
+        return as_rows(self.scorer, self.grid.values[self.grid.draw(n_rows, np.random.default_rng(1))], self.dtype)
 
     def scores(self, matrix: Floats) -> Floats:
         return evaluate.scores(self.scorer, matrix, self.find_leaves(matrix))
@@ -145,14 +149,20 @@ class EdgeRows:
             yield indices, self.grid.values[self.grid.draw(len(indices), self._rng)]
 
     def _special_value_rows(self) -> Iterator[Floats]:
-        """Rows that are all zero or all missing, then each special value of each column in an ordinary row."""
+        """Rows that are all zero or all missing, then each special value of each column in an ordinary row.
+
+        Past `MAX_SPECIAL_COLUMNS`, several columns share a row, so that the rows do not grow with their number.
+        """
         is_text = np.array([column.is_text for column in self.scorer.columns])
         yield np.stack([np.where(is_text, UNSEEN, 0.0), np.full(len(is_text), np.nan)])
         special = _special_values_by_column(self.scorer, self.dtype)
         columns = np.repeat(np.arange(len(special)), [len(values) for values in special])
         values = np.concatenate(special)
-        for indices, matrix in self._ordinary_blocks(len(values)):
-            matrix[np.arange(len(matrix)), columns[indices]] = values[indices]
+        nth = np.concatenate([np.arange(len(some)) for some in special])
+        row = np.unique(columns % MAX_SPECIAL_COLUMNS * len(values) + nth, return_inverse=True)[1]
+        for indices, matrix in self._ordinary_blocks(row.max() + 1):
+            inside = (indices[0] <= row) & (row <= indices[-1])
+            matrix[row[inside] - indices[0], columns[inside]] = values[inside]
             yield matrix
 
     def _category_rows(self) -> Iterator[Floats]:

@@ -66,7 +66,7 @@ class LabelCheck:
             return None
         try:
             with warnings.catch_warnings(action="ignore"):
-                labels = np.ravel(self.source.predict_labels(rows))
+                labels = self.source.labels(rows)
         except Exception as error:
             if generated:  # the user's code may refuse them
                 return None

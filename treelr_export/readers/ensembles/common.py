@@ -9,11 +9,10 @@ from numpy.typing import ArrayLike
 from treelr_export._format import counted
 from treelr_export.errors import TreeLRError, damaged
 from treelr_export.model.arrays import Array, Ints
+from treelr_export.model.columns import MAX_MODEL_COLUMNS
 from treelr_export.model.forest import Forest
 from treelr_export.model.link import Affine, Link
 from treelr_export.model.scorer import ClassLabel
-
-MAX_COLUMNS = 5_000_000
 
 
 def require(condition: object, problem: str) -> None:
@@ -28,8 +27,10 @@ def unfitted(model: object) -> TreeLRError:
 
 def check_columns(n_columns: int) -> int:
     require(n_columns > 0, "it reads no columns")
-    if n_columns > MAX_COLUMNS:
-        raise TreeLRError(f"The model reads {n_columns:,} columns, but the limit is {MAX_COLUMNS:,}. Train on fewer.")
+    if n_columns > MAX_MODEL_COLUMNS:
+        raise TreeLRError(
+            f"The model reads {n_columns:,} columns, but the limit is {MAX_MODEL_COLUMNS:,}. Train on fewer."
+        )
     return n_columns
 
 

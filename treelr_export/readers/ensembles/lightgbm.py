@@ -10,6 +10,7 @@ import numpy as np
 
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
 from treelr_export.model.columns import Rows
+from treelr_export.model.csr import SparseRows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest, check_size
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
@@ -58,6 +59,10 @@ def read(model: Any, *, category_columns: Collection[str] | None = None) -> Ense
         needs_head = "its leaves hold linear models (linear_tree)"
 
     def native(rows: Rows) -> Any:
+        if isinstance(rows, SparseRows):
+            stored = rows.numbers.astype(np.float64)
+            stored.data[np.abs(stored.data) <= ZERO] = 0  # as LightGBM does with dense rows
+            return stored
         return inputs.native(Rows(rows.numbers.astype(np.float64, copy=False), rows.text))
 
     def apply(X: Any) -> Ints:
@@ -75,6 +80,7 @@ def read(model: Any, *, category_columns: Collection[str] | None = None) -> Ense
         predict=predict,
         can_apply=every_row,
         can_predict=every_row,
+        takes_sparse=None if inputs.categories else every_row,
         description=describe(model, forest),
         libraries={"lightgbm": lightgbm.__version__},
         missing="NaN and 0" if any(feature.missing != NO_INTERVAL for feature in forest.features) else "NaN",

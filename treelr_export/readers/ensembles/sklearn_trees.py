@@ -91,13 +91,20 @@ def read(model: BaseEstimator) -> Ensemble:
     def predict(X: Any) -> Array:
         return by_row(model.predict(X) if classes is None else model.predict_proba(X), X)
 
+    can_apply, can_predict = _accepted_by(apply, inputs), _accepted_by(predict, inputs)
+
+    def takes_sparse(rows: Rows) -> Bools:
+        """Trees that take NaN do so only in dense rows."""
+        return np.asarray(~np.isnan(rows.numbers).any(axis=1) | ~(can_apply(rows) | can_predict(rows)))
+
     return Ensemble(
         scorer=Scorer(inputs.columns, forest, aggregation.bias, aggregation.link, classes, "float32"),
         native=inputs.native,
         apply=apply,
         predict=predict,
-        can_apply=_accepted_by(apply, inputs),
-        can_predict=_accepted_by(predict, inputs),
+        can_apply=can_apply,
+        can_predict=can_predict,
+        takes_sparse=None if inputs.named else takes_sparse,
         description=describe(model, forest),
         libraries={"scikit-learn": sklearn.__version__},
         named=inputs.named,

@@ -13,6 +13,7 @@ from scipy.special import logit, softmax
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
 from treelr_export.model.columns import Rows
+from treelr_export.model.csr import SparseRows
 from treelr_export.model.forest import NO_INTERVAL, Feature, Forest, Tree, build_forest
 from treelr_export.model.link import IDENTITY, SOFTMAX, Link
 from treelr_export.model.scorer import ClassLabel, Scorer
@@ -27,7 +28,7 @@ from treelr_export.readers.ensembles.common import (
     require,
     unfitted,
 )
-from treelr_export.readers.ensembles.inputs import EnsembleInputs, fits_float32
+from treelr_export.readers.ensembles.inputs import EnsembleInputs, every_row, fits_float32
 from treelr_export.readers.ensembles.thresholds import (
     SetSplit,
     float32_at_most,
@@ -70,7 +71,12 @@ def read(model: Any, *, missing: float | None, sparse: bool | None, stops_at_bes
         model.missing = stated
 
     def native(rows: Rows) -> Any:
-        return scipy.sparse.csr_matrix(to_float32(rows.numbers)) if as_sparse else inputs.native(rows)
+        if not isinstance(rows, SparseRows):
+            return scipy.sparse.csr_matrix(to_float32(rows.numbers)) if as_sparse else inputs.native(rows)
+        stored = rows.numbers.astype(np.float32)
+        if as_sparse:
+            stored.eliminate_zeros()
+        return stored
 
     def matrix(X: Any) -> Any:
         return xgboost.DMatrix(X, missing=stated, feature_names=model.feature_names, enable_categorical=True)
@@ -96,6 +102,7 @@ def read(model: Any, *, missing: float | None, sparse: bool | None, stops_at_bes
         predict=predict,
         can_apply=can_apply,
         can_predict=can_apply if is_booster else inputs.has_no_unseen,
+        takes_sparse=None if inputs.named or inputs.categories else every_row,
         description=describe(model, forest),
         libraries={"xgboost": xgboost.__version__},
         missing="NaN" if np.isnan(missing) else "NaN and 0, as in sparse rows" if sparse else f"NaN and {missing:.9g}",

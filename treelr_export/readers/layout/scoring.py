@@ -4,9 +4,9 @@ import numpy as np
 
 from treelr_export._format import listing
 from treelr_export.errors import ParityError, TreeLRError
-from treelr_export.model import evaluate
 from treelr_export.model.arrays import Array, Floats
-from treelr_export.model.columns import UNSEEN, Rows, decode, encode, positions
+from treelr_export.model.columns import UNSEEN, Rows, decode, positions
+from treelr_export.model.narrow import Narrowed
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.options import Sample
 from treelr_export.readers.source import TOLERANCE, Source
@@ -51,7 +51,7 @@ def distance_from_reference(source: Source, sample: Sample | None) -> float:
 
 def errors_from_reference(source: Source, rows: Rows) -> Floats:
     """For each row; 0 where the reference raises."""
-    output, errors = source.reference(rows), np.zeros(len(rows))
+    output, errors = source.run(rows), np.zeros(len(rows))
     errors[output.scored] = _errors(scores_of(source.scorer, rows[output.scored]), output.scores[output.scored])
     return errors
 
@@ -66,7 +66,7 @@ def differ(one: Source, other: Source) -> bool:
 
 
 def scores_of(scorer: Scorer, rows: Rows) -> Floats:
-    return evaluate.scores(scorer, encode(scorer.columns, rows))
+    return Narrowed.of(scorer).scores(rows)
 
 
 def probe_rows(scorer: Scorer) -> Rows:
@@ -107,9 +107,10 @@ def _errors(got: Floats, wanted: Array) -> Floats:
 
 
 def _reference_scores(source: Source, rows: Rows) -> Floats:
-    output = source.reference(rows)
+    output = source.run(rows)
     scores = output.scores.astype(np.float64)
-    scores[~output.scored] = scores_of(source.scorer, rows[~output.scored])
+    if not output.scored.all():
+        scores[~output.scored] = scores_of(source.scorer, rows[~output.scored])
     return scores
 
 
@@ -139,7 +140,7 @@ def _as_expected(scores: Floats, expected: Floats) -> Floats:
 
 def _shown(scorer: Scorer, row: Rows) -> str:
     numeric, text = positions(scorer.columns)
-    values = dict(zip(numeric, map("{:.9g}".format, row.numbers[0]), strict=True))
+    values = dict(zip(numeric, map("{:.9g}".format, row.dense().numbers[0]), strict=True))
     values |= dict(zip(text, map(repr, row.text[0]), strict=True))
     return listing([f"{column.name}={values[index]}" for index, column in enumerate(scorer.columns)], 8)
 

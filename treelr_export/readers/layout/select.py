@@ -11,6 +11,7 @@ import numpy as np
 from treelr_export._format import counted, listing
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.model.columns import Rows, positions
+from treelr_export.model.csr import columns_with_nan
 from treelr_export.readers.facts import Answer, Fact, Finding, How, OpenQuestions, Question, flags
 from treelr_export.readers.layout.candidates import candidates
 from treelr_export.readers.layout.parts import Parts
@@ -171,7 +172,8 @@ def _likeliest_first(choices: Sequence[Candidate], parts: Parts, options: ReadOp
     topics = {finding.topic for finding in source.findings}
     values: dict[str, list[object]] = {}
     if "missing" in topics and options.missing is None and sample is not None:
-        numbers = sample.rows(source.scorer.columns, source.named, 0.0).numbers[:10_000]
+        numbers = sample.rows(source.scorer.columns, source.named, 0.0)[:10_000].numbers
+        numbers = numbers if isinstance(numbers, np.ndarray) else numbers.data
         distinct, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
         common = distinct[np.argsort(-counts, kind="stable")[:_N_COMMON_VALUES]].tolist()
         values["missing"] = list(dict.fromkeys([np.nan, 0.0, *common, *distinct[:1].tolist(), *distinct[-1:].tolist()]))
@@ -235,7 +237,7 @@ def _never_missing(source: Source, rows: Rows) -> list[str]:
     """Scores prove only what the rows exercise, and code most often does something of its own with missing values."""
     numeric, text = positions(source.scorer.columns)
     has_missing = np.zeros(len(source.scorer.columns), np.bool_)
-    has_missing[numeric], has_missing[text] = np.isnan(rows.numbers).any(axis=0), (rows.text == "").any(axis=0)
+    has_missing[numeric], has_missing[text] = columns_with_nan(rows), (rows.text == "").any(axis=0)
     names = [column.name for index, column in enumerate(source.scorer.columns) if not has_missing[index]]
     if not names:
         return []

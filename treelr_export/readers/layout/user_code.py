@@ -10,6 +10,8 @@ import numpy as np
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.model.arrays import Floats
 from treelr_export.model.columns import Rows, positions
+from treelr_export.model.csr import dense_block_rows
+from treelr_export.model.narrow import Narrowed
 from treelr_export.model.scorer import Decision
 from treelr_export.readers.facts import Answer, Fact, Question
 from treelr_export.readers.layout.scoring import errors_from_reference, probe_rows
@@ -34,15 +36,16 @@ def check_constants(source: Source, code: Sequence[object], rows: Rows) -> None:
     """Try each constant in each column of some of the user's rows, since generated rows miss special codes."""
     numbers, strings = constants_of(code)
     numeric, text = positions(source.scorer.columns)
+    varied = Narrowed.of(source.scorer).kept.tolist()  # every column, unless the model is wide
     beside = (number + step for number in numbers for step in (0, -1, 1))  # past a limit, as well as on it
-    trials: list[tuple[int, float | str]] = [(c, value) for value in dict.fromkeys(beside) for c in range(len(numeric))]
+    trials: list[tuple[int, float | str]] = [(c, value) for value in dict.fromkeys(beside) for c in varied]
     trials += [(column, value) for value in strings for column in range(len(text))]
     n_base = min(max(_ROWS_IN_ALL // max(len(trials), 1), 2), _MAX_BASE_ROWS, len(rows))
     base = np.linspace(0, len(rows) - 1, n_base).astype(np.int64)
-    size = _ROWS_AT_ONCE // n_base
+    size = max(min(_ROWS_AT_ONCE, dense_block_rows(len(numeric))) // n_base, 1)
     for start in range(0, len(trials), size):
         block = trials[start : start + size]
-        repeated = rows[np.tile(base, len(block))]
+        repeated = rows[np.tile(base, len(block))].dense()
         changed = Rows(repeated.numbers.astype(source.scorer.dtype), repeated.text)
         with np.errstate(over="ignore"):
             for index, (column, value) in enumerate(block):
@@ -66,9 +69,9 @@ def with_decision(source: Source, owner: object, rows: Rows) -> Source:
         return source
     probabilities, labels = [], list[object]()
     for block in (rows[:_ROWS_AT_ONCE], probe_rows(source.scorer)):
-        output = source.reference(block)
+        output = source.run(block)
         try:
-            labels += np.ravel(source.predict_labels(block[output.scored])).tolist() if output.scored.any() else []
+            labels += source.labels(block[output.scored]).tolist() if output.scored.any() else []
         except Exception:  # it may refuse generated rows
             continue
         probabilities.append(output.scores[output.scored].astype(np.float64))

@@ -11,8 +11,10 @@ from sklearn.pipeline import FeatureUnion
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Ints
 from treelr_export.model.columns import Rows, encode, positions
-from treelr_export.model.scorer import Scorer
+from treelr_export.model.csr import SparseRows, extremes, row_blocks, summary
+from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.ensembles import is_ours
+from treelr_export.readers.ensembles.common import check_columns
 from treelr_export.readers.ensembles.inputs import column_names
 from treelr_export.readers.facts import Finding, Question
 from treelr_export.readers.options import ReadOptions
@@ -32,7 +34,6 @@ from treelr_export.readers.pipeline.trace import Trace, require_fitted
 from treelr_export.readers.source import ReferenceOutput, Source, run_on_rows, with_every_class
 
 BY_PARTS = "its parts, each run by its library"
-_VALUES_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,7 @@ class Candidate:
             reference=reference,
             checked_against=f"the {name_of(owner)}'s code",
             runs_user_code=True,
+            takes_sparse=None,
             predict_labels=_labeller(owner, table, trace, reference),
             predict_as_given=reference.as_given,
         )
@@ -121,8 +123,20 @@ def assemble(last: Any, table: SymbolicTable, trace: Trace, checked_against: str
         runs_user_code=bool(trace.user_code),
         predict_labels=_labeller(last, table, trace, reference),
         predict_as_given=reference.as_given,
+        takes_sparse=_takes_sparse(trace, scorer) if table.sparse or is_trees(last) else None,
     )
     return Candidate(source, trace)
+
+
+def _takes_sparse(trace: Trace, scorer: Scorer) -> Callable[[Rows], Bools] | None:
+    """Sparse rows go through where the trees and the head read the inputs as they are."""
+    inputs = trace.inputs
+    tests = [b.ensemble.takes_sparse for b in inputs.bound if b.ensemble.takes_sparse and b.table.is_input]
+    if len(tests) < len(inputs.bound) or inputs.named or inputs.codes or trace.arithmetic or trace.user_code:
+        return None
+    if any(isinstance(term, CategoryTerm) for term in scorer.terms):
+        return None
+    return lambda rows: np.all([test(rows) for test in tests], axis=0)
 
 
 def _absent(trace: Trace, scorer: Scorer) -> Literal["zero", "missing", "unclear"]:
@@ -148,7 +162,7 @@ def inputs_of(part: Any, options: ReadOptions) -> InputColumns:
         require_fitted(first)
     if (n_columns := getattr(first, "n_features_in_", None)) is not None:
         names = getattr(first, "feature_names_in_", None)
-        return InputColumns(column_names(names, n_columns), named=names is not None)
+        return InputColumns(column_names(names, check_columns(n_columns)), named=names is not None)
     for trees in trees_in(first):  # a step that records nothing passes its input to the trees that it holds
         return inputs_of(trees, options)
     raise unsupported_step(first)
@@ -168,21 +182,18 @@ class PipelineReference:
     widest: int  # the most columns that a dense step is given
 
     def __call__(self, rows: Rows) -> ReferenceOutput:
-        size = max(_VALUES_AT_ONCE // max(self.widest, 1), 16)
-        outputs = [self._run(self.batch(rows[start : start + size])) for start in range(0, max(len(rows), 1), size)]
-        leaves = [output.leaves for output in outputs if output.leaves is not None]
-        return ReferenceOutput(
-            scores=np.concatenate([output.scores for output in outputs]),
-            leaves=np.concatenate(leaves) if len(leaves) == len(outputs) else None,
-            scored=np.concatenate([output.scored for output in outputs]),
-            routed=np.concatenate([output.routed for output in outputs]),
-        )
+        blocks = row_blocks(len(rows), self.scorer.forest.n_trees if isinstance(rows, SparseRows) else self.widest)
+        return ReferenceOutput.joined([self._run(self.batch(rows[block])) for block in blocks])
 
     def as_given(self, X: Any, rows: Rows) -> Array:
         scores = np.asarray(self.predict(replace(self.batch(rows), given=X))).reshape(len(rows), -1)
         return with_every_class(scores, self.scorer)
 
     def batch(self, rows: Rows) -> ReferenceRows:
+        if isinstance(rows, SparseRows):
+            return ReferenceRows(rows.numbers.astype(np.float64), {})
+        if len(self.kept) == self.n_inputs and not rows.text.shape[1]:
+            return ReferenceRows(rows.numbers.astype(np.float64), {})
         matrix = np.zeros((len(rows), self.n_inputs))
         matrix[:, self.kept] = encode(self.scorer.columns, rows)
         text = [self.kept[index] for index in positions(self.scorer.columns)[1]]
@@ -190,12 +201,12 @@ class PipelineReference:
 
     def _run(self, batch: ReferenceRows) -> ReferenceOutput:
         def run(function: Callable[[ReferenceRows], Any], wanted: Bools) -> tuple[Array, Bools]:
-            return run_on_rows(lambda indices: function(batch[indices]), batch.matrix, wanted)
+            return run_on_rows(lambda indices: function(batch[indices]), extremes(batch.matrix), wanted)
 
         scorable, routed = _passing(self.guards, batch), np.ones(len(batch), np.bool_)
         for bound in self.ensembles:
             ensemble = bound.ensemble
-            rows = rows_for(ensemble.scorer.columns, bound.table, batch)
+            rows = summary(rows_for(ensemble.scorer.columns, bound.table, batch))
             routable = _passing(bound.table.guards, batch) & ensemble.can_apply(rows)
             batch.leaves[bound], reached = run(partial(leaves_of, bound), routable)
             routed &= reached

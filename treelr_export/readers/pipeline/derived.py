@@ -1,5 +1,6 @@
 """A preprocessed column, as an exact function of the one input column that it is computed from."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -52,7 +53,7 @@ class Number:
 
     @property
     def is_raw(self) -> bool:
-        return not self.steps and not self.intervals and bool(np.isnan(self.if_nan))
+        return not self.steps and not self.intervals and math.isnan(self.if_nan)
 
     def __call__(self, x: Floats) -> Floats:
         values = self._apply_steps(x)

@@ -11,6 +11,7 @@ from scipy import sparse
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Floats
 from treelr_export.model.columns import Column, Rows, positions
+from treelr_export.model.csr import SparseRows
 from treelr_export.readers.pipeline.derived import Number
 from treelr_export.readers.pipeline.symbolic import BoundEnsemble, ReferenceRows, SymbolicTable
 from treelr_export.readers.source import select_columns
@@ -108,9 +109,10 @@ class InputColumns:
                 return self._as_given(batch.given, columns)
             with np.errstate(over="ignore"):
                 numbers = batch.matrix[:, list(columns)].astype(np.float32 if float32 else np.float64)
-            others = {
-                column: self._text_series(column, batch.text[column]) for column in columns if column in batch.text
-            }
+            if not isinstance(numbers, np.ndarray):
+                numbers.eliminate_zeros()
+                return numbers
+            others = {c: self._text_series(c, batch.text[c]) for c in batch.text.keys() & columns}
             for column in self.objects.intersection(columns) - others.keys():
                 others[column] = pd.Series(batch.matrix[:, column], dtype=object)
             for bound in self.bound if for_trees else ():
@@ -163,8 +165,12 @@ class InputColumns:
 
 def rows_for(columns: Sequence[Column], table: SymbolicTable, batch: ReferenceRows) -> Rows:
     """What an ensemble would be given, apart from one-hot and other safe columns, which are left at zero."""
-    numeric, text = positions(columns)
+    raw, inputs = table.raw_columns
+    if sparse.issparse(batch.matrix):  # only where the trees read their inputs as they are
+        return SparseRows(batch.matrix[:, inputs], np.empty((len(batch), 0), object))
+    numeric, text = positions(columns) if batch.text else ([], [])
     matrix = np.zeros((len(batch), len(columns)))
+    matrix[:, raw] = batch.matrix[:, inputs]
     for index, values in table.unsafe_columns(batch):
         matrix[:, index] = values
     strings = np.empty((len(batch), len(text)), object)

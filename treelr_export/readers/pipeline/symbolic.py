@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from treelr_export.model.arrays import Array, Bools, Floats, Ints, offsets
+from treelr_export.model.csr import extremes
 from treelr_export.model.forest import Forest
 from treelr_export.readers.pipeline.derived import CategoryMap, Derived, Number, find_keys
 from treelr_export.readers.source import Ensemble
@@ -19,13 +20,24 @@ from treelr_export.readers.source import Ensemble
 class ReferenceRows:
     """Rows for the reference model, by the position of each column among the model's inputs."""
 
-    matrix: Floats  # (n_rows, n_inputs), with text as codes
+    matrix: Any  # (n_rows, n_inputs), with text as codes; CSR where the reference takes sparse rows
     text: dict[int, Array]  # the values of each text column
     leaves: "dict[BoundEnsemble, Array]" = field(default_factory=dict)  # the libraries' leaf ids, once they are known
     given: Any = None  # the same rows in the user's container, to be passed on as they are
 
     def __len__(self) -> int:
-        return len(self.matrix)
+        return int(self.matrix.shape[0])
+
+    @cached_property
+    def is_zero(self) -> Bools:
+        """Which inputs are 0 in every row."""
+        return np.ravel((self.matrix != 0).sum(axis=0) == 0)
+
+    def column(self, index: int) -> Floats:
+        values: Floats = (
+            self.matrix[:, [index]].toarray()[:, 0] if sparse.issparse(self.matrix) else self.matrix[:, index]
+        )
+        return values
 
     def __getitem__(self, which: slice | Array) -> "ReferenceRows":
         text = {column: values[which] for column, values in self.text.items()}
@@ -66,7 +78,7 @@ class CategoryStates:
     keys: Floats  # strictly increasing
 
     def of(self, batch: ReferenceRows) -> Ints:
-        return find_keys(self.keys, self.source(batch.matrix[:, self.source.column]))
+        return find_keys(self.keys, self.source(batch.column(self.source.column)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,11 +201,32 @@ class SymbolicTable:
             **changes,
         )
 
+    @cached_property
+    def raw_columns(self) -> tuple[Ints, Ints]:
+        """The columns that are an input as it is, and those inputs."""
+        raw = [
+            (i, block.column) for i, block in self.blocks_with_offsets() if isinstance(block, Number) and block.is_raw
+        ]
+        columns, inputs = np.array(raw, np.int64).reshape(-1, 2).T
+        return columns, inputs
+
+    @cached_property
+    def _computed(self) -> list[tuple[int, Block]]:
+        return [
+            (i, block) for i, block in self.blocks_with_offsets() if not (isinstance(block, Number) and block.is_raw)
+        ]
+
+    @cached_property
+    def _finite_at_zero(self) -> set[int]:
+        zero = np.zeros(1)
+        return {i for i, block in self._computed if isinstance(block, Number) and abs(block(zero)[0]) < 1e30}
+
     def unsafe_columns(self, batch: ReferenceRows) -> Iterator[tuple[int, Floats]]:
-        """The values of each column that can hold NaN or an infinity, with its index."""
-        for start, block in self.blocks_with_offsets():
+        """The values of each column that can hold NaN or an infinity, with its index; but for `raw_columns`."""
+        for start, block in self._computed:
             if isinstance(block, Number):
-                yield start, block(batch.matrix[:, block.column])
+                if not (batch.is_zero[block.column] and start in self._finite_at_zero):
+                    yield start, block(batch.column(block.column))
             elif isinstance(block.states, CategoryStates):
                 for column in np.unique(block.column_of_cell[~np.isfinite(block.cells.data)]).tolist():
                     yield start + column, block.dense(column)[block.states.of(batch)]
@@ -204,7 +237,8 @@ class SymbolicTable:
 
         def guard(batch: ReferenceRows) -> Bools:
             passed = np.ones(len(batch), np.bool_)
-            for _, values in self.unsafe_columns(batch):
+            raw = extremes(batch.matrix[:, self.raw_columns[1]])
+            for _, values in chain(enumerate(raw.T), self.unsafe_columns(batch)):
                 passed &= (np.abs(values) <= largest) | (allow_nan & np.isnan(values))
             return passed
 

@@ -177,6 +177,7 @@ class OnlineHead:
             reference=partial(correction.reference, base),
             description=(*base.description, f"Online updates: {state.n_rows:,} rows, {state.learner}"),
             checked_against=f"{base.checked_against}, plus the weights learned online",
+            takes_sparse=None,
             predict_labels=None,  # these two run the base alone
             predict_as_given=None,
         )

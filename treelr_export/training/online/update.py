@@ -256,13 +256,16 @@ def _options_of(onnx: Path, scorer: Scorer) -> tuple[GraphOptions, Decision | No
         signature = Signature.of(proto)
     except TreeLRError:
         return GraphOptions(), None
-    if list(signature.names) != [column.name for column in scorer.columns]:
+    positions = signature.positions or range(len(signature.names))
+    same_width = signature.n_model_columns == len(scorer.columns)
+    if not same_width or list(signature.names) != [scorer.columns[index].name for index in positions]:
         return GraphOptions(), None
     outputs = tuple(name for name in EXTRA_OUTPUTS if name in signature.outputs)
     facts = signature.source.get("facts", ())
     is_stated = any(fact["topic"] == "threshold" and fact["how"] == "stated" for fact in facts)
     decision = signature.decision if is_stated and len(scorer.classes or ()) == 2 else None
-    return GraphOptions(signature.dtype, outputs, plain=not proto.functions, int_ids=bool(signature.ints)), decision
+    plain, int_ids, compact = not proto.functions, bool(signature.ints), bool(signature.positions)
+    return GraphOptions(signature.dtype, outputs, plain, int_ids=int_ids, compact=compact), decision
 
 
 def _rates(head: OnlineHead) -> tuple[tuple[float, float, float], ...]:

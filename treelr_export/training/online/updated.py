@@ -44,7 +44,7 @@ class UpdatedModel:
 
         def recorded(columns: Sequence[Column], named: bool, absent: float) -> Rows:
             assert sample is not None
-            rows = sample.rows(columns, named, absent)
+            rows = sample.rows(columns, named, absent).dense()
             self.sample_rows[_key(columns, named, absent)] = rows.numbers, rows.text
             return rows
 
@@ -52,7 +52,7 @@ class UpdatedModel:
         self._base = base = self._read(options)
         self.decision = base.scorer.decision and (base.scorer.decision.threshold, base.scorer.decision.inclusive)
         if base.runs_user_code and self.expect is None and (rows := options.rows_for(base)) is not None:
-            self.expect = base.reference(rows).scores  # a later load may not run that code, so its scores stand in
+            self.expect = base.run(rows).scores  # a later load may not run that code, so its scores stand in
 
     def check_answers(self, options: ReadOptions) -> None:
         """Refuse an option that contradicts how the parts were read. Repeating one is harmless."""
@@ -96,7 +96,9 @@ class UpdatedModel:
             others = (fact for fact in base.findings if fact.topic != "threshold")
             kept["findings"] = (*others, Fact("threshold", f"{self.decision[0]:g}", "recorded"))
         # The two functions would run the parts alone.
-        return replace(updated.as_plain(), **kept, scorer=scorer, predict_labels=None, predict_as_given=None)
+        return replace(
+            updated.as_plain(), **kept, scorer=scorer, predict_labels=None, predict_as_given=None, takes_sparse=None
+        )
 
     @property
     def classes_(self) -> Array:
