@@ -187,6 +187,9 @@ def test_a_message_names_the_file_and_its_row(first, second, message):
         ("*.tsv", None, r"No file matches \*.tsv"),
         (["logs", "logs/a.csv"], None, "a.csv is named twice"),
         ("delta", None, "also holds deleted rows"),
+        ("delta/day=1", None, "also holds deleted rows"),
+        ("delta/*/*.csv", None, "also holds deleted rows"),
+        ("iceberg/data", None, "also holds deleted rows"),
         ("logs", "klingon", "names no encoding"),
         ("logs", "zip", "names no encoding"),
         ("logs", "utf-16", "not UTF-16.*--encoding"),
@@ -194,5 +197,7 @@ def test_a_message_names_the_file_and_its_row(first, second, message):
 )
 def test_a_source_that_cannot_be_right_is_refused(rows, encoding, message):
     save({"logs/a.csv": GOOD, "delta/part.csv": GOOD, "delta/_delta_log/0.json": "{}"})
+    save({"delta/day=1/a.csv": GOOD, "delta/day=2/a.csv": GOOD})
+    save({"iceberg/data/a.csv": GOOD, "iceberg/metadata/v1.metadata.json": "{}"})
     with pytest.raises(TreeLRError, match=message):
         read(TableSource.of(rows, encoding))

@@ -90,6 +90,8 @@ class TableSource:
             if (real := os.path.realpath(file.path)) in seen:
                 raise TreeLRError(f"{file.title} is named twice, so its rows would count twice. Name it once.")
             seen.add(real)
+        for folder in dict.fromkeys(file.path.parent for file in files) if len(files) > 1 else ():
+            _refuse_table_format(folder)
         return files
 
     def partition_folders(self) -> list[tuple[str, ...]]:
@@ -147,6 +149,19 @@ def natural_order(path: str | os.PathLike[str]) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
+def _refuse_table_format(folder: Path) -> None:
+    """Only the log of such a table says which of its files are current."""
+    root = Path(os.path.abspath(folder))
+    while "=" in root.name:  # a partition
+        root = root.parent
+    is_iceberg = root.name == "data" and glob.glob("*.metadata.json", root_dir=root.parent / "metadata")
+    if is_iceberg or any(os.path.isdir(root / log) for log in ("_delta_log", ".hoodie")):
+        raise TreeLRError(
+            f"{folder} is part of a Delta, Hudi or Iceberg table, whose folder also holds deleted rows. "
+            "Save the table as plain Parquet."
+        )
+
+
 def _folder_files(folder: Path) -> list[SourceFile]:
     """The files at any depth, without those that Spark and Hive also skip, such as _SUCCESS and checksums."""
 
@@ -158,10 +173,7 @@ def _folder_files(folder: Path) -> list[SourceFile]:
 
     paths = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if {"_delta_log", ".hoodie"} & set(folders):
-            raise TreeLRError(
-                f"{parent} is a Delta or Hudi table, whose folder also holds deleted rows. Save it as plain Parquet."
-            )
+        _refuse_table_format(Path(parent))
         folders[:] = filter(is_data, folders)
         paths += [Path(parent, name) for name in names if is_data(name)]
     if not paths:

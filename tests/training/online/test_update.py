@@ -247,6 +247,18 @@ def test_rows_are_learned_once_in_whatever_file_they_come(capsys):
     assert np.array_equal(load("model.pkl").predict_proba(X), expected)
 
 
+def test_a_file_beside_its_compressed_copy_is_learned_once(capsys):
+    X, y = clicks(1, 600)
+    for name, part in {"day-1.csv": slice(300), "day-1.csv.gz": slice(300), "day-2.csv": slice(300, 600)}.items():
+        save(name, X[part], y[part])
+
+    assert run(["update", "model.pkl", "day-*", "-o", "model.pkl", "--rate", "0.02"]) == 0
+
+    assert "300 rows learned before" in capsys.readouterr().out
+    expected = copy.deepcopy(trained()).set_params(online_rate=0.02).partial_fit(X, y).predict_proba(X)
+    assert np.array_equal(load("model.pkl").predict_proba(X), expected)
+
+
 def test_a_file_that_format_version_1_knew_by_its_digest_is_refused(capsys):
     save("new.csv", *clicks(1, 100))
     model = copy.deepcopy(trained()).partial_fit(*clicks(2, 100))

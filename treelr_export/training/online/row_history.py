@@ -5,7 +5,9 @@ that equal consecutive learned rows, labels included, and that are too many to d
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -122,6 +124,16 @@ class RowHistory:
         parts = np.hstack([[start, first], [first, np.maximum(first, last)], [last, stop]])
         parts = parts[:, windows.label_changes(*parts) >= _MIN_LABEL_CHANGES]
         return np.hstack([whole, parts])
+
+
+def copied_files(hashes: Array, starts: Sequence[int]) -> Bools:
+    """Which rows are in a file that repeats an earlier one, as `a.csv.gz` does `a.csv`. Files begin at `starts`."""
+    copied, seen = np.zeros(len(hashes), np.bool_), set()
+    for start, stop in pairwise([*starts, len(hashes)]) if len(starts) > 1 else ():
+        table = _table_hash(hashes[start:stop])
+        copied[start:stop] = table in seen and len(np.unique(hashes[start:stop])) >= _MIN_TABLE_ROWS
+        seen.add(table)
+    return copied
 
 
 def _runs(new: _Windows, old: _Windows) -> tuple[Ints, Ints, Ints]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from treelr_export.data.model_rows import stream_rows
+from treelr_export.data.stored import RowBlock
 from treelr_export.data.tables import TableFile, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Ints
@@ -16,7 +17,7 @@ from treelr_export.model.scorer import Scorer
 from treelr_export.training.online.base import check_scorable
 from treelr_export.training.online.guards import GuardedUpdate, Tally, UpdateRefused
 from treelr_export.training.online.head import OnlineHead, OnlineScores
-from treelr_export.training.online.row_history import RowHistory, row_hashes
+from treelr_export.training.online.row_history import RowHistory, copied_files, row_hashes
 from treelr_export.training.target import class_indices
 
 _PARITY_ROWS = 2000  # of the new rows, checked beside the generated ones
@@ -29,6 +30,7 @@ class LearnedTable:
     refusal: str | None
     last_rows: Rows
     hashes: Array  # of every row of the table
+    file_starts: list[int]  # positions in `hashes`
     n_skipped_rows: int
 
 
@@ -48,7 +50,9 @@ def learn_table(
         guarded = GuardedUpdate(head)
         tally = Tally(len(old.classes or ()))
         hashes, n_read, last_rows = [], 0, None
-        for rows, y, done in _labelled_rows(file, head, target):
+        file_starts: dict[str, int] = {}
+        for rows, y, block in _labelled_rows(file, head, target):
+            file_starts.setdefault(block.file, n_read)
             hashes.append(row_hashes(rows, y))
             n_read += len(y)
             if skipped is not None and n_read <= len(skipped):
@@ -59,10 +63,11 @@ def learn_table(
                 scores = guarded.learn(rows, y, weights, old)
                 tally.add(y, weights, OnlineScores(scores.new, scores.served, scores.served))
                 last_rows = rows[-_PARITY_ROWS:]
-            progress("Learning", done)
+            progress("Learning", block.done)
         if last_rows is None:
             raise TreeLRError(f"{file.source} holds no rows, so there is nothing to learn. The model is as it was.")
-        return LearnedTable(head, tally, guarded.finish(), last_rows, np.concatenate(hashes), n_read - tally.n_rows)
+        starts, n_skipped = list(file_starts.values()), n_read - tally.n_rows
+        return LearnedTable(head, tally, guarded.finish(), last_rows, np.concatenate(hashes), starts, n_skipped)
 
     head = start()
     if not force:
@@ -70,7 +75,7 @@ def learn_table(
     history = RowHistory(**head.state.learned_rows)
     learned = one_pass(head, None)  # most tables hold only new rows, and are read once
     hashes = learned.hashes
-    known = history.known(hashes)
+    known = history.known(hashes) | copied_files(hashes, learned.file_starts)
     if known.any() and not force:
         if known.all():
             raise _refused(f"The model has already learned from {file.source}, or from the same rows in another file.")
@@ -84,8 +89,8 @@ def learn_table(
     return learned
 
 
-def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[tuple[Rows, Ints, float]]:
-    """Blocks of rows, their class indices, and the fraction of the file that has been read."""
+def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[tuple[Rows, Ints, RowBlock]]:
+    """Blocks of rows, their class indices, and the block that they came from."""
     scorer = head.base.scorer
     classes: Array = np.array(scorer.classes, object)
     absent = {"zero": lambda: 0.0, "missing": lambda: np.nan}.get(head.base.absent)
@@ -100,7 +105,7 @@ def _labelled_rows(file: TableFile, head: OnlineHead, target: str) -> Iterator[t
                 raise TreeLRError(f"Column {target!r} is empty in row {row}. Label the row, or remove it.")
             check_scorable(scorer, rows, block.rows_in_file)
             y = class_indices(np.asarray(labels, object), classes)[codes]
-        yield rows, y, block.done
+        yield rows, y, block
 
 
 def _refuse_learned_files(file: TableFile, digests: list[str]) -> None:
