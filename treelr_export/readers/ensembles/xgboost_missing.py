@@ -21,8 +21,8 @@ from treelr_export.readers.facts import Answer, Fact, Finding, Question
 _GAPS = np.float32(1e-5), np.float32(1e-6)  # of the hist and approx methods, and of exact
 _SMALL = np.arange(128, dtype=np.float32)  # the integers beside which float32 can show a gap
 _FRAME_TYPES = {"int", "float", "i", "c"}  # what XGBoost records for the columns of a data frame
-# A few splits can share a direction by chance. Columns of signed fractions seldom hold zeros, so they need fewer.
-_MIN_SPLITS, _MIN_SPLITS_ON_FRACTIONS = 32, 12
+# A few splits can share a direction by chance. Fewer suffice where the thresholds also show that zeros were stored.
+_MIN_SPLITS, _MIN_SPLITS_ON_ZEROS = 12, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,14 +61,19 @@ class _Splits:
     def zero_goes_as_missing(self) -> bool:
         return bool(np.all((self.threshold > 0) == self.missing_left))
 
-    def has_few_fractions(self) -> bool:
-        """Whether it holds a few positive fractions, as flags and rates do. Beside those, no gap would show."""
-        distinct = np.unique(self.threshold)
-        repeats = len(distinct) <= min(3, len(self.threshold) - 1)
-        return bool(repeats and distinct[0] > 0 and np.any(distinct % 0.5 != 0) and not self.zero_goes_as_missing())
+    def n_between_values(self) -> int:
+        """The splits that cannot just tell present from absent. Beside a fraction, the gap of those may not show."""
+        *lower, top = np.unique(self.threshold)
+        may_be_beyond = top % 0.5 != 0 and (not lower or top >= lower[-1] + abs(lower[-1]))
+        return int((self.threshold < top).sum()) if may_be_beyond else len(self.threshold)
 
-    def on_signed_fractions(self) -> bool:
-        return bool(self.threshold.min() < 0 and np.all(self.threshold % 0.5 != 0))
+    def steps_from_zero(self) -> bool:
+        """Whether the thresholds are those of a column that holds zeros: a flag, a count, or 0, a and 2a."""
+        distinct = np.unique(self.threshold)
+        offset = 0.5 if self.missing_left[0] else 0.0  # midpoints, with the exact method
+        if np.all(distinct % 1 == offset):
+            return bool(np.isin([-offset, 1 - offset], distinct).any())
+        return bool(len(distinct) == 2 and distinct[1] == 2 * distinct[0] and distinct[0] % 0.5 != 0)
 
 
 def recorded_missing(model: Any) -> float:
@@ -131,11 +136,14 @@ def _saw_nothing_missing(columns: list[_Splits], *, known_dense: bool) -> bool:
     missing_left = np.concatenate([splits.missing_left for splits in columns])
     if missing_left.any() != missing_left.all() or any(splits.tell_present_from_absent() for splits in columns):
         return False
-    if not known_dense and any(splits.has_few_fractions() for splits in columns):
-        return False
-    if known_dense or all(splits.on_signed_fractions() or splits.zero_goes_as_missing() for splits in columns):
-        return len(missing_left) >= _MIN_SPLITS_ON_FRACTIONS
-    return len(missing_left) >= _MIN_SPLITS
+    if known_dense and len(missing_left) >= _MIN_SPLITS:
+        return True
+    if sum(len(splits.threshold) for splits in columns if splits.steps_from_zero()) >= _MIN_SPLITS_ON_ZEROS:
+        return True
+    # Any one column might be the only one with absent entries, so the others' splits say nothing about it.
+    return len(missing_left) >= _MIN_SPLITS and all(
+        splits.zero_goes_as_missing() or splits.n_between_values() >= _MIN_SPLITS for splits in columns
+    )
 
 
 def _zeros_were_values(columns: list[_Splits], saved: Dump) -> bool:
