@@ -21,8 +21,8 @@ from treelr_export.readers.facts import Answer, Fact, Finding, Question
 _GAPS = np.float32(1e-5), np.float32(1e-6)  # of the hist and approx methods, and of exact
 _SMALL = np.arange(128, dtype=np.float32)  # the integers beside which float32 can show a gap
 _FRAME_TYPES = {"int", "float", "i", "c"}  # what XGBoost records for the columns of a data frame
-# A few splits can share a direction by chance. Fewer suffice where the thresholds also show that zeros were stored.
-_MIN_SPLITS, _MIN_SPLITS_ON_ZEROS = 12, 4
+# A few splits can share a direction by chance. Those that would send a zero the other way do so less often.
+_MIN_SPLITS, _MIN_SPLITS_PARTING_ZERO = 12, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +38,9 @@ class _Splits:
         outward = np.where(self.missing_left, -self.threshold, self.threshold)
         twice = 2 * np.round(outward / 2)
         shows_gap = np.any([outward == twice + gap for gap in _GAPS], axis=0) & (outward != twice) & (twice > 0)
-        # Below a positive least value that value cancels, and the gap is left alone, rounded by the value's size.
+        # A positive least value or a negative greatest one cancels, and leaves the gap, rounded by the value's size.
         at_zero = np.any([np.isin(outward, (_SMALL + gap) - _SMALL) for gap in _GAPS], axis=0) & (outward > 0)
-        return np.asarray(shows_gap | (at_zero & self.missing_left))
+        return np.asarray(shows_gap | at_zero)
 
     @cached_property
     def inner(self) -> Array:
@@ -61,19 +61,24 @@ class _Splits:
     def zero_goes_as_missing(self) -> bool:
         return bool(np.all((self.threshold > 0) == self.missing_left))
 
-    def n_between_values(self) -> int:
-        """The splits that cannot just tell present from absent. Beside a fraction, the gap of those may not show."""
-        *lower, top = np.unique(self.threshold)
-        may_be_beyond = top % 0.5 != 0 and (not lower or top >= lower[-1] + abs(lower[-1]))
-        return int((self.threshold < top).sum()) if may_be_beyond else len(self.threshold)
+    def between_values(self) -> Bools:
+        """The splits that cannot just tell present from absent, even by a threshold too large to show the gap."""
+        outward = np.where(self.missing_left, -self.threshold, self.threshold)
+        *lower, top = np.unique(outward)
+        would_show_gap = top % 0.5 == 0 and 0 < top < 2 * len(_SMALL)
+        may_be_beyond = top >= 0 and not would_show_gap and (not lower or top >= lower[-1] + abs(lower[-1]))
+        return np.asarray((outward < top) | (not may_be_beyond))
+
+    def rule_out_chance(self) -> bool:
+        """Whether some of these splits would have turned, had the column's zeros been absent."""
+        between = self.between_values()
+        parting_zero = between & ((self.threshold > 0) != self.missing_left)
+        return bool(between.sum() >= _MIN_SPLITS and parting_zero.sum() >= _MIN_SPLITS_PARTING_ZERO)
 
     def steps_from_zero(self) -> bool:
-        """Whether the thresholds are those of a column that holds zeros: a flag, a count, or 0, a and 2a."""
-        distinct = np.unique(self.threshold)
+        """Whether the thresholds are those of a flag or a count that holds zeros."""
         offset = 0.5 if self.missing_left[0] else 0.0  # midpoints, with the exact method
-        if np.all(distinct % 1 == offset):
-            return bool(np.isin([-offset, 1 - offset], distinct).any())
-        return bool(len(distinct) == 2 and distinct[1] == 2 * distinct[0] and distinct[0] % 0.5 != 0)
+        return bool(np.all(self.threshold % 1 == offset) and np.isin([-offset, 1 - offset], self.threshold).any())
 
 
 def recorded_missing(model: Any) -> float:
@@ -138,11 +143,13 @@ def _saw_nothing_missing(columns: list[_Splits], *, known_dense: bool) -> bool:
         return False
     if known_dense and len(missing_left) >= _MIN_SPLITS:
         return True
-    if sum(len(splits.threshold) for splits in columns if splits.steps_from_zero()) >= _MIN_SPLITS_ON_ZEROS:
+    from_zero = [splits.threshold for splits in columns if splits.steps_from_zero()]
+    # One threshold alone may be that of a flag coded as -1 and 1.
+    if sum(len(np.unique(run)) for run in from_zero) > 1 and sum(map(len, from_zero)) >= _MIN_SPLITS_PARTING_ZERO:
         return True
     # Any one column might be the only one with absent entries, so the others' splits say nothing about it.
     return len(missing_left) >= _MIN_SPLITS and all(
-        splits.zero_goes_as_missing() or splits.n_between_values() >= _MIN_SPLITS for splits in columns
+        splits.zero_goes_as_missing() or splits.rule_out_chance() for splits in columns
     )
 
 
@@ -150,7 +157,9 @@ def _zeros_were_values(columns: list[_Splits], saved: Dump) -> bool:
     """A threshold lies on a value that occurred, or with the exact method halfway to the one below."""
     if any(not len(splits.inner) for splits in columns):  # a one-hot column, whatever the others stored
         return False
-    if any(splits.count_from(0) for splits in columns) and splits_on_values(saved):
+    # A threshold of 0 below another, and with missing values going right, lies beyond no column's values.
+    on_zero = (0 in splits.threshold[~splits.missing_left] and splits.inner[-1] > 0 for splits in columns)
+    if any(on_zero) and splits_on_values(saved):
         return True
     # A lowest threshold of 0.5 or 1 has 0 below it, or else -1. One column may be signed, but hardly most.
     from_zero = [splits.inner[0] in (0.5, 1) and splits.count_from(float(splits.inner[0])) for splits in columns]
