@@ -23,12 +23,24 @@ X, Y = numbers()
 FRAME = pd.DataFrame(X, columns=list("abcd"))
 
 
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 class Holder:
     def __init__(self, trees):
         self.trees = trees
 
     def predict_proba(self, rows):
         return self.trees.predict_proba(rows)
+
+
+class Cutoff(Holder):
+    cutoff = None
+
+    def predict(self, rows):
+        return (self.predict_proba(rows)[:, 1] >= self.cutoff).astype(int)
 
 
 def missing():
@@ -75,6 +87,18 @@ def code():
     return model, X, model.predict_proba(X)[:, 1]
 
 
+def loose_step():
+    scaler = StandardScaler().fit(X)
+    trees = lgbm().fit(scaler.transform(X), Y)
+    return {"scaler": scaler, "trees": trees}, X, trees.predict_proba(scaler.transform(X))[:, 1]
+
+
+def attributes():
+    trees = lgbm().fit(X, Y)
+    trees.medians_, trees.scaler = {"a": 0.1}, StandardScaler().fit(X)
+    return trees, X, trees.predict_proba(X)[:, 1]
+
+
 CASES = {
     "missing": missing,
     "dtype": dtype,
@@ -84,17 +108,21 @@ CASES = {
     "layout": layout,
     "raw columns": raw_columns,
     "code": code,
+    "code: beside the model": lambda: beside(helper=Holder(0.5)),
+    "layout: a step beside the trees": loose_step,
+    "side objects: set on the model": attributes,
 }
 
 
 def test_every_topic_but_the_version_has_a_case():
-    assert set(CASES) == set(TOPICS) - {"version"}  # which needs another release of a library
+    assert {case.partition(":")[0] for case in CASES} == set(TOPICS) - {
+        "version"
+    }  # which needs another release of a library
 
 
-@pytest.mark.parametrize("topic", CASES)
-def test_each_command_in_the_message_exports_the_model(topic, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    model, rows, expected = CASES[topic]()
+@pytest.mark.parametrize("case", CASES)
+def test_each_command_in_the_message_exports_the_model(case, capsys):
+    topic, (model, rows, expected) = case.partition(":")[0], CASES[case]()
     Path("m.pkl").write_bytes(pickle.dumps(model))
     pd.DataFrame(np.asarray(rows, np.float64), columns=list("abcd")).to_csv("ROWS.csv", index=False)
     np.savetxt("SCORES.csv", expected)
@@ -109,6 +137,34 @@ def test_each_command_in_the_message_exports_the_model(topic, tmp_path, monkeypa
         assert status == 0, asked
         np.testing.assert_allclose(Predictor("m.onnx").predict_proba(np.asarray(rows))[:, 1], expected, atol=1e-5)
         Path("m.onnx").unlink()
+
+
+def test_each_command_gives_the_labels_of_a_class_with_a_threshold(capsys):
+    model = Cutoff(lgbm().fit(X, Y))
+    model.cutoff = 0.45
+    assert (model.predict(X) != model.trees.predict(X)).any()
+    Path("m.pkl").write_bytes(pickle.dumps(model))
+    FRAME.to_csv("ROWS.csv", index=False)
+    np.savetxt("SCORES.csv", model.predict_proba(X))
+    for first in ([], ["--data", "ROWS.csv", "--expect", "SCORES.csv"]):
+        assert run(["m.pkl", *first]) == 2
+        commands = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  treelr-export ")]
+        assert commands
+        for command in commands:
+            assert run(shlex.split(command)[1:]) == 0
+            assert (Predictor("m.onnx").predict(X) == model.predict(X)).all()
+            Path("m.onnx").unlink()
+
+
+def test_a_python_error_ends_with_the_arguments_that_were_passed():
+    trees, rows, scores = missing()
+    model = {"trees": trees, "auc": 0.8, "cutoff": 0.3, "seed": 1}
+    for passed in ({"missing": np.nan, "ignore": ["auc"]}, {"X": rows, "expect": scores}):
+        with pytest.raises(OpenQuestions) as raised:
+            to_onnx(model, leaves=True, **passed)
+        proto = eval(str(raised.value).splitlines()[-1])
+        np.testing.assert_allclose(Predictor(proto).predict_proba(rows)[:, 1], scores, atol=1e-5)
+        assert "leaves" in [output.name for output in proto.graph.output]
 
 
 def test_verify_ends_its_questions_with_a_call_of_verify():

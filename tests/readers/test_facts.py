@@ -3,12 +3,15 @@
 import json
 import pickle
 import shlex
+from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.interpolate import interp1d
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingClassifier, VotingClassifier
@@ -135,19 +138,6 @@ def test_lightgbm_rounds_an_array_of_large_integers():
     assert_scores(to_onnx(on_floats), X, on_floats.predict_proba(X * 1.0))
 
 
-@pytest.mark.parametrize("n_trees", [1, 3, 20])
-@pytest.mark.parametrize("method", ["hist", "exact"])
-def test_xgboost_fitted_on_sparse_rows_is_never_taken_for_dense(method, n_trees):
-    rows = sparse.csr_matrix(COUNTS)
-    model = xgb(n_estimators=n_trees, tree_method=method).fit(rows, target(COUNTS))
-    expected = model.predict_proba(rows)
-    try:
-        proto = to_onnx(model)
-    except OpenQuestions:
-        proto = to_onnx(model, missing=0)
-    assert_scores(proto, COUNTS, expected)
-
-
 def test_a_booster_that_met_missing_values_is_asked_for_its_marker():
     X, y = with_holes(COUNTS, -999), target(COUNTS)
     assert topics(xgb(n_estimators=10, missing=-999).fit(X, y).get_booster()) == ["missing"]
@@ -171,6 +161,12 @@ def test_a_stored_zero_is_a_value_and_an_absent_entry_is_missing():
         {"deep": [{"er": (2,)}]},
         {1: "a"},
         np.ones(2),
+        np.array(2.5),
+        deque([1.5]),
+        pytest.param(interp1d([0, 1], [0, 0.5]), id="interp1d"),
+        SimpleNamespace(median=1.5),
+        json.dumps({"age": 35.5}),
+        pickle.dumps([0.1]),
         pd.Series({"a": 0.5}),
         LogisticRegression(),
     ],
@@ -186,6 +182,15 @@ def test_numbers_beside_the_model_need_scores_or_their_name(beside):
         assert facts(to_onnx(model, COUNTS, expect=trees.predict_proba(COUNTS)))["side objects"]["how"] == "proved"
     with pytest.raises(TreeLRError, match=r"holds nothing of that name\. It holds model, extra, note, features"):
         to_onnx(model, ignore="extras")
+
+
+def test_what_was_set_on_a_model_is_asked_about():
+    model = make_pipeline(StandardScaler(), lgbm(monotone_constraints=[1, 0, 0])).fit(COUNTS, target(COUNTS))
+    model.best_threshold_, model.medians = 0.3, pd.Series([40, 2, 3])
+    assert topics(model) == ["threshold", "side objects"] == topics({"model": model})
+    proto = to_onnx({"model": model}, ignore="medians,best_threshold_")
+    assert Predictor(proto).signature.source["unused"] == ["model.best_threshold_", "model.medians"]
+    assert_scores(to_onnx(model[-1]), COUNTS, model[-1].predict_proba(COUNTS))
 
 
 def test_fill_values_that_scoring_uses_fail_the_expected_scores_by_name():

@@ -1,6 +1,7 @@
 """From a fitted model to a graph that is proved to agree with it.
 
 api.py            `to_onnx` and `verify`
+repeated_call.py  the Python call that open questions end with
 pipeline.py       the steps of an export, in order, and its summary
 golden.py         rows and scores that the file keeps, for a service to check at start-up
 default_names.py  which file an output may replace when the user did not name it

@@ -13,17 +13,18 @@ from treelr_export.export.parity.labels import LabelCheck
 from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
 from treelr_export.export.pipeline import GraphOptions, export_model, no_progress, wanted_outputs
+from treelr_export.export.repeated_call import repeats_call
 from treelr_export.graph.metadata import ModelLike, Signature, load_model
 from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Dtype, Ints
 from treelr_export.model.hash import model_hash
 from treelr_export.model.scorer import Scorer
 from treelr_export.predictor.engines import every_engine
-from treelr_export.readers.facts import OpenQuestions
 from treelr_export.readers.options import read_options
 
 
 @names_arguments(data="X")
+@repeats_call
 def to_onnx(
     model: object,
     X: object = None,
@@ -136,6 +137,7 @@ def to_onnx(
 
 
 @names_arguments(data="X")
+@repeats_call
 @keeping_denormals()
 def verify(
     model: object,
@@ -216,10 +218,7 @@ def verify(
         threshold=threshold,
         ignore=ignore,
     )
-    try:
-        source = read_for_file(model, options, signature)
-    except OpenQuestions as error:
-        raise OpenQuestions(error.questions, error.can_prove, "verify(model, onnx") from None
+    source = read_for_file(model, options, signature)
     rows = options.rows_for(source)
     positions = _compact_positions(signature, source.scorer)
     _check_interface(signature, source.scorer, positions)

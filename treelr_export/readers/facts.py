@@ -11,10 +11,10 @@ sides assume alike, so the check cannot see it. Each fact in `TOPICS` is therefo
 Until then it is a `Question`, and nothing is exported.
 """
 
+import math
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from treelr_export.errors import TreeLRError
@@ -61,9 +61,28 @@ class Question:
     answers: tuple[Answer, ...] = ()  # the likeliest first; with none, only scores can settle it
     assumed: str = ""  # what holds if scores prove the model as it was read, where no answer is tried
     provable: bool = True  # False where scores show nothing about it
+    by_code: bool = False  # running the user's code settles it, so --trust takes the place of its answer
 
 
 Finding: TypeAlias = Fact | Question
+
+
+class Call(NamedTuple):
+    """The Python call that was made, to be repeated with the answers."""
+
+    start: str  # up to the last required argument
+    given: tuple[tuple[str, object], ...] = ()
+
+    def spelled_with(self, options: Mapping[str, object]) -> str:
+        arguments = [self.start]
+        for option, value in _merged([*self.given, *options.items()]).items():
+            is_special = isinstance(value, float) and not math.isfinite(value)
+            spelled = f"{option}=float('{value}')" if is_special else f"{option}={value!r}"
+            arguments.append({"data": "X=rows", "expect": "expect=scores"}.get(option, spelled))
+        return f"{', '.join(arguments)})"
+
+
+_PLAIN_CALL = Call("to_onnx(model")
 
 
 class OpenQuestions(TreeLRError):
@@ -71,9 +90,9 @@ class OpenQuestions(TreeLRError):
 
     ends_with_call = True
 
-    def __init__(self, questions: Sequence[Question], can_prove: bool = True, call: str = "to_onnx(model") -> None:
+    def __init__(self, questions: Sequence[Question], can_prove: bool = True, call: Call = _PLAIN_CALL) -> None:
         self.questions, self.can_prove, self.call = tuple(questions), can_prove, call
-        super().__init__(self.text(partial(python_call, call)))
+        super().__init__(self.text(call.spelled_with))
 
     def __reduce__(self) -> tuple[type["OpenQuestions"], tuple[object, ...]]:
         return OpenQuestions, (self.questions, self.can_prove, self.call)
@@ -106,16 +125,17 @@ def flags(options: Mapping[str, object]) -> str:
     return shlex.join(words)
 
 
-def python_call(start: str, options: Mapping[str, object]) -> str:
-    arguments = [start]
-    for option, value in options.items():
-        spelled = {"data": "X=rows", "expect": "expect=scores"}.get(option, f"{option}={value!r}")
-        arguments.append(spelled.replace("=nan", "=float('nan')"))
-    return f"{', '.join(arguments)})"
-
-
 def _first_answers(questions: Sequence[Question]) -> dict[str, object]:
-    options: dict[str, object] = {}
-    for option, value, _ in (question.answers[0] for question in questions if question.answers):
-        options[option] = f"{options[option]},{value}" if option == "ignore" and option in options else value
-    return options | ({"data": "ROWS.csv"} if "trust" in options else {})
+    trusts = any(question.answers[0].option == "trust" for question in questions if question.answers)
+    answers = (q.answers[0] for q in questions if q.answers and not (trusts and q.by_code))
+    return _merged((option, value) for option, value, _ in answers) | ({"data": "ROWS.csv"} if trusts else {})
+
+
+def _merged(options: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """A later value replaces an earlier one, but names to ignore add up."""
+    merged: dict[str, object] = {}
+    for option, value in options:
+        if option == "ignore" and option in merged:
+            value = ",".join(dict.fromkeys(f"{merged[option]},{value}".split(",")))
+        merged[option] = value
+    return merged

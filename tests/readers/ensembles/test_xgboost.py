@@ -205,7 +205,7 @@ def mostly_absent(kind):
 @pytest.mark.parametrize("kind", ["one-hot", "counts", "weights"])
 def test_sparse_training_shows_and_dense_training_does_not(kind, method):
     rows, y = mostly_absent(kind)
-    model = estimator("XGB", n_trees=12, tree_method=method, enable_categorical=False)
+    model = estimator("XGB", n_trees=40, tree_method=method, enable_categorical=False)
     assert shows_signs(model.fit(scipy.sparse.csr_matrix(rows), y))
     assert not shows_signs(model.fit(rows, y).get_booster())
 

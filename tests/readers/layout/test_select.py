@@ -215,7 +215,9 @@ def test_a_users_class_that_was_not_loaded_needs_scores(tmp_path):
     for layout in (None, "tree*6+leaf-1"):
         with pytest.raises(TreeLRError, match=r"GbdtLr may do more than the parts.*\n *--trust"):
             read_model(inert, ReadOptions(layout=layout, trust=False))
-    export = check(inert, X, np.column_stack([1 - scores, scores]), expect=scores, trust=False)
+    with pytest.raises(TreeLRError, match="GbdtLr is not run, so its predict may choose the class"):
+        to_onnx(inert, X, expect=scores, trust=False)
+    export = check(inert, X, np.column_stack([1 - scores, scores]), expect=scores, trust=False, threshold=0.5)
     assert "400 scores from your code" in str(export)
     with pytest.raises(ParityError, match=r"layouts tried, 'tree\*6\+leaf-1' came nearest"):
         to_onnx(inert, X, expect=scores * 0.99)

@@ -33,21 +33,22 @@ class _Splits:
     missing_left: Bools
 
     @cached_property
-    def past_an_integer(self) -> Bools:
-        """The thresholds that lie beyond a greatest or least value that is an integer, and still show the gap."""
+    def beyond_values(self) -> Bools:
+        """The thresholds that show the gap, past a greatest or least value that is an integer or another threshold."""
         outward = np.where(self.missing_left, -self.threshold, self.threshold)
-        twice = 2 * np.round(outward / 2)
-        shows_gap = np.any([outward == twice + gap for gap in _GAPS], axis=0) & (outward != twice) & (twice > 0)
+        twice = 2 * np.union1d(np.round(outward / 2), outward)
+        twice = twice[twice > 0]
+        shows_gap = np.isin(outward, [twice + gap for gap in _GAPS]) & ~np.isin(outward, twice)
         # A positive least value or a negative greatest one cancels, and leaves the gap, rounded by the value's size.
         at_zero = np.any([np.isin(outward, (_SMALL + gap) - _SMALL) for gap in _GAPS], axis=0) & (outward > 0)
         return np.asarray(shows_gap | at_zero)
 
     @cached_property
     def inner(self) -> Array:
-        return np.unique(self.threshold[~self.past_an_integer])
+        return np.unique(self.threshold[~self.beyond_values])
 
     def tell_present_from_absent(self) -> bool:
-        outer = np.abs(self.threshold[self.past_an_integer])
+        outer = np.abs(self.threshold[self.beyond_values])
         if not len(outer):
             return False
         # Unless the column just has values that fine.

@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +66,7 @@ def children_of(obj: object) -> Iterator[object]:
         return
     if isinstance(obj, Mapping):
         yield from obj.values()
-    elif isinstance(obj, list | tuple | set | frozenset):
+    elif isinstance(obj, list | tuple | set | frozenset | deque):
         yield from obj
     if isinstance(obj, types.MethodType):
         yield obj.__self__

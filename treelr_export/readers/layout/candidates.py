@@ -14,16 +14,17 @@ from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column
 from treelr_export.model.forest import Forest
+from treelr_export.readers.facts import Answer, Question
 from treelr_export.readers.layout.compose import assemble_layout, other_columns, tree_inputs
 from treelr_export.readers.layout.dummies import BY_NAMES, assemble_dummies, leaf_dummies
 from treelr_export.readers.layout.parts import Parts
-from treelr_export.readers.layout.side_objects import side_findings
+from treelr_export.readers.layout.side_objects import Entry, side_findings
 from treelr_export.readers.layout.spec import Layout, Offsets, Piece, parse_layout, spell
 from treelr_export.readers.options import ReadOptions, Sample
 from treelr_export.readers.pipeline.assembly import Candidate, assemble_whole
 from treelr_export.readers.pipeline.float_type import with_float_type
 from treelr_export.readers.pipeline.input_columns import InputColumns, is_missing_category
-from treelr_export.readers.pipeline.introspect import end_of, is_linear, name_of
+from treelr_export.readers.pipeline.introspect import contents, end_of, is_linear, name_of
 from treelr_export.readers.pipeline.trace import LayoutMismatch, Trace, code_question, require_fitted
 
 _ONLY_LEAVES = (Piece("leaves"),)
@@ -88,12 +89,21 @@ def _candidate(
     entries = parts.unused_entries(unused)
     findings = [*options.findings, *candidate.source.findings]
     if parts.user_code:
-        code = parts.holder or parts.user_code[0]
-        findings.append(code_question(code, options, could_predict=parts.holder is not None))
+        findings.append(_about_code(parts, entries, options))
     findings += side_findings(entries, options)
     names = tuple(entry.name for entry in (*entries, *parts.ignored))
     source = replace(candidate.source.as_plain(), findings=tuple(findings), unused=names)
     return replace(candidate, source=source, layout=None if layout in ((), _ONLY_LEAVES) else spell(layout))
+
+
+def _about_code(parts: Parts, unused: list[Entry], options: ReadOptions) -> Question:
+    """Code that holds every part can be run. Code that holds none can be left out."""
+    question = code_question(parts.holder or parts.user_code[0], options, could_predict=parts.holder is not None)
+    names = {id(item): entry.name for entry in unused for item in contents(entry.value)}
+    if not all(id(code) in names for code in parts.user_code):
+        return question
+    ignored = ",".join(dict.fromkeys(names[id(code)] for code in parts.user_code))
+    return replace(question, answers=(Answer("ignore", ignored, "if scoring does not use it"),))
 
 
 def _no_fit(parts: Parts, simplest: LayoutMismatch, options: ReadOptions) -> TreeLRError:

@@ -50,16 +50,20 @@ class Parts:
     id_encoder: Any | None = None
 
     def unused_entries(self, unused_parts: Sequence[object]) -> list[Entry]:
-        """The entries that are one of these parts, or hold none. Those of the holder are a matter of its code."""
+        """The entries that are one of these parts, hold none, or were set on one. The holder's are left to its code."""
         ids = set(map(id, unused_parts))
         outside = (entry for entry in self.entries if not any(outer is self.holder for outer in entry.holders))
-        return [e for e in outside if id(e.value) in ids or id(unwrap(e.value)) in ids or not parts_in(e.value)]
+        return [
+            e
+            for e in outside
+            if is_library_part(e.holders[-1]) or {id(e.value), id(unwrap(e.value))} & ids or not parts_in(e.value)
+        ]
 
 
 def find_parts(model: Any, options: ReadOptions) -> Parts:
     entries, ignored = split_ignored(list(entries_of(model)), options.ignore)
     items, owner = contents(model), None
-    if ignored:
+    if ignored and not is_library_part(model):
         kept = {id(item) for entry in entries for item in (*entry.holders, *contents(entry.value))}
         items = [item for item in items if id(item) in kept]
     if len(items) == 1 and (opened := _opened(items[0])):

@@ -16,10 +16,10 @@ from treelr_export.readers.facts import Answer, Fact, Finding, How, OpenQuestion
 from treelr_export.readers.layout.candidates import candidates
 from treelr_export.readers.layout.parts import Parts
 from treelr_export.readers.layout.scoring import differ, distance_from_reference, expect_failure
-from treelr_export.readers.layout.user_code import check_constants, with_decision
+from treelr_export.readers.layout.user_code import check_constants, with_decision, with_unknown_decision
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.assembly import Candidate
-from treelr_export.readers.pipeline.introspect import name_of
+from treelr_export.readers.pipeline.introspect import name_of, unwrap
 from treelr_export.readers.source import Source
 
 _TRIED = ("missing", "dtype", "rounds")  # the questions whose every answer can be read, and compared with scores
@@ -48,6 +48,9 @@ def select(parts: Parts, options: ReadOptions) -> Source:
     elif runs_code and rows is None:
         others = source.findings if parts.owner is None else _unprovable_by_code(source)
         source = replace(source, findings=(_needs_rows(parts.owner or code[0]), *others))
+    is_run = parts.owner is not None and (source.runs_user_code or rows is None)
+    if parts.holder is not None and not is_run and options.threshold is None:
+        source = with_unknown_decision(source, parts.holder, parts.entries)
     if questions := [finding for finding in source.findings if isinstance(finding, Question)]:
         raise OpenQuestions(questions, can_prove=options.expect is None)
     if rows is not None and (runs_code or options.expect is not None):
@@ -78,10 +81,22 @@ def _unaided(choices: Sequence[Candidate], parts: Parts) -> Source:
     ranked = sorted(choices, key=lambda candidate: (len(candidate.questions), not candidate.certain))
     if ranked[0].certain or parts.holder is not None:  # what settles the holder's code settles the layout too
         return _described(ranked[0], "stated")
+    if parts.head is None:
+        return ranked[0].with_findings(_about_loose_step(parts, ranked[0])).source
     possible = [candidate for candidate in ranked if len(candidate.questions) == len(ranked[0].questions)]
     answers = tuple(Answer("layout", c.layout or "leaves", "if the head's columns are so") for c in possible[:4])
-    text = f"The {name_of(parts.head or parts.trees)} does not record how it was joined with the other parts."
+    text = f"The {name_of(parts.head)} does not record how it was joined with the other parts."
     return ranked[0].with_findings(Question("layout", text, answers)).source
+
+
+def _about_loose_step(parts: Parts, simplest: Candidate) -> Question:
+    step = name_of(parts.transformer)
+    answers = [
+        Answer("layout", simplest.layout or "leaves", f"if the {step} runs first, and the trees read its output")
+    ]
+    names = (entry.name for entry in parts.entries if unwrap(entry.value) is unwrap(parts.transformer))
+    answers += [Answer("ignore", name, "if scoring does not use it") for name in names]
+    return Question("layout", f"The {step} was saved beside the trees, not in a Pipeline with them.", tuple(answers))
 
 
 def _by_scores(choices: Sequence[Candidate], parts: Parts, options: ReadOptions) -> Source:

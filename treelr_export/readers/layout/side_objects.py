@@ -1,7 +1,11 @@
 """What was saved beside a model's parts, by name. Numbers there may be fill values, codes or a head."""
 
+import inspect
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
+from datetime import date, timedelta
+from functools import cache
 from numbers import Number
 from typing import NamedTuple
 
@@ -9,12 +13,14 @@ import numpy as np
 
 from treelr_export._format import listing
 from treelr_export.errors import TreeLRError
+from treelr_export.readers.ensembles import is_ours
 from treelr_export.readers.facts import Answer, Fact, Finding, Question
 from treelr_export.readers.files.sandbox import children_of, walk
 from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.pipeline.introspect import is_data, is_library_part, name_of, parts_in
 
 _THRESHOLD_NAME = re.compile(r"thresh|cut_?off|(^|[._])thr($|[._])", re.IGNORECASE)
+_JSON_WITH_NUMBER = re.compile(r"\s*[\[{](.*[:,])?\s*-?\d", re.DOTALL)
 
 
 class Entry(NamedTuple):
@@ -34,9 +40,12 @@ class Entry(NamedTuple):
 
 
 def entries_of(holder: object, prefix: str = "", holders: tuple[object, ...] = ()) -> Iterator[Entry]:
-    if is_library_part(holder) or any(holder is outer for outer in holders):
+    if any(holder is outer for outer in holders):
         return
     holders = (*holders, holder)
+    if is_library_part(holder):
+        yield from _added_attributes(holder, prefix, holders)
+        return
     for key, value in _named_children(holder):
         name = f"{prefix}{key}".replace(",", "_")
         holds_threshold = isinstance(value, dict) and any(_THRESHOLD_NAME.search(str(inner)) for inner in value)
@@ -44,6 +53,33 @@ def entries_of(holder: object, prefix: str = "", holders: tuple[object, ...] = (
             yield from entries_of(value, f"{name}.", holders)
         else:
             yield Entry(name, value, holders)
+            if is_library_part(value):
+                yield from entries_of(value, f"{name}.", holders)
+
+
+def _added_attributes(part: object, prefix: str, holders: tuple[object, ...]) -> Iterator[Entry]:
+    """What the user stored on an estimator, as in `model.medians_ = ...`.
+
+    A single number counts only as a threshold, since other releases of a library leave settings of their own.
+    """
+    known = None if is_ours(part) else _attribute_names(type(part))  # type: ignore[arg-type]
+    for name, value in () if known is None else vars(part).items():
+        if name.startswith("_") or name in (known or ()) or name in getattr(part, "_other_params", ()):  # LightGBM's
+            continue
+        entry = Entry(f"{prefix}{name}", value, holders)
+        if entry.is_threshold or parts_in(value) or (holds_numbers(value) and not isinstance(value, Number)):
+            yield entry
+
+
+@cache
+def _attribute_names(kind: type) -> frozenset[str] | None:
+    """Every attribute that the modules of a class and its bases name, or None if they come with no source."""
+    modules = {base.__module__ for base in kind.__mro__} - {"builtins"}
+    try:
+        source = "".join(inspect.getsource(sys.modules[module]) for module in modules)
+    except (OSError, TypeError, KeyError):
+        return None
+    return frozenset(re.findall(r"\w\.(\w+)", source))
 
 
 def split_ignored(entries: list[Entry], names: Collection[str]) -> tuple[list[Entry], list[Entry]]:
@@ -69,7 +105,7 @@ def side_findings(unused: Collection[Entry], options: ReadOptions) -> Iterator[F
             )
             text = f"The model was saved with {entry.name!r} = {entry.value}."
             yield Question("threshold", text, answers, provable=False)
-    doubtful = [e for e in unused if not e.is_threshold and (is_library_part(e.value) or holds_numbers(e.value))]
+    doubtful = [e for e in unused if not e.is_threshold and (parts_in(e.value) or holds_numbers(e.value))]
     if doubtful:
         names = [entry.name for entry in doubtful]
         shown = listing([f"{entry.name!r} ({name_of(entry.value)})" for entry in doubtful], 12)
@@ -83,7 +119,15 @@ def side_findings(unused: Collection[Entry], options: ReadOptions) -> Iterator[F
 
 
 def holds_numbers(value: object) -> bool:
-    return next(constants_in(value, Number), None) is not None
+    return any(map(_is_numeric, constants_in(value, object)))
+
+
+def _is_numeric(item: object) -> bool:
+    """Bytes and JSON text count, as they may hold a pickled head or medians. So does a SciPy curve or a pandas bin."""
+    if isinstance(item, str):
+        return bool(_JSON_WITH_NUMBER.match(item))
+    is_opaque = is_data(item) and not hasattr(item, "shape") and not isinstance(item, date | timedelta)
+    return is_opaque or isinstance(item, Number | range | bytes)
 
 
 def constants_in(value: object, kind: type | tuple[type, ...]) -> Iterator[object]:
@@ -94,7 +138,7 @@ def constants_in(value: object, kind: type | tuple[type, ...]) -> Iterator[objec
             return []
         if is_data(item) and not isinstance(item, np.generic):
             array = np.asarray(getattr(item, "data", None) if hasattr(item, "nnz") else item)
-            return list(array.ravel()[:1000].tolist()) if array.ndim else []
+            return list(array.ravel()[:1000].tolist())
         return [*(item if isinstance(item, Mapping) else ()), *children_of(item)]
 
     for item in walk([value], children):

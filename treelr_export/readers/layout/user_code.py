@@ -8,6 +8,7 @@ from numbers import Real
 import numpy as np
 
 from treelr_export.errors import ParityError, TreeLRError
+from treelr_export.inert import inert_name
 from treelr_export.model.arrays import Floats
 from treelr_export.model.columns import Rows, positions
 from treelr_export.model.csr import dense_block_rows
@@ -15,8 +16,8 @@ from treelr_export.model.narrow import Narrowed
 from treelr_export.model.scorer import Decision
 from treelr_export.readers.facts import Answer, Fact, Question
 from treelr_export.readers.layout.scoring import errors_from_reference, probe_rows
-from treelr_export.readers.layout.side_objects import constants_in
-from treelr_export.readers.pipeline.introspect import name_of
+from treelr_export.readers.layout.side_objects import Entry, constants_in
+from treelr_export.readers.pipeline.introspect import is_library_part, name_of
 from treelr_export.readers.source import TOLERANCE, Source
 
 _LIBRARIES = ("builtins", "abc", "typing", "sklearn", "numpy", "pandas", "scipy", "xgboost", "lightgbm", "catboost")
@@ -88,6 +89,19 @@ def with_decision(source: Source, owner: object, rows: Rows) -> Source:
         return source  # parity compares the labels
     is_positive = np.array([label == classes[1] for label in labels])
     return _with_threshold(source, owner, scores[:, 1], is_positive)
+
+
+def with_unknown_decision(source: Source, holder: object, entries: Sequence[Entry]) -> Source:
+    """The source with the question that a class leaves if it is not run: scores do not show what `predict` gives."""
+    may_predict = inert_name(holder) is not None or (hasattr(holder, "predict") and not is_library_part(holder))
+    is_asked = any(isinstance(finding, Question) and finding.topic == "threshold" for finding in source.findings)
+    if not may_predict or is_asked or len(source.scorer.classes or ()) != 2:
+        return source
+    answers = [Answer("threshold", e.value, f"if it applies {e.name!r}") for e in entries if e.is_threshold]
+    answers.append(Answer("threshold", 0.5, "if it predicts the more probable class, or you use only probabilities"))
+    text = f"{name_of(holder)} is not run, so its predict may choose the class by a threshold of its own."
+    question = Question("threshold", text, tuple(answers), provable=False, by_code=True)
+    return replace(source, findings=(*source.findings, question))
 
 
 def _with_threshold(source: Source, owner: object, scores: Floats, is_positive: np.ndarray) -> Source:

@@ -1,6 +1,7 @@
 """Tell what kind of part an object is, and look inside the user's objects without running them."""
 
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 from numbers import Number
@@ -24,6 +25,7 @@ from treelr_export.readers.ensembles.common import unfitted
 from treelr_export.readers.files.sandbox import children_of, walk
 
 _NOTES = (str, bytes, Number, np.generic, date, timedelta, PurePath, range, types.NoneType, types.ModuleType)
+_CONTAINERS = (Mapping, list, tuple, set, frozenset, deque, types.SimpleNamespace)
 _DATA_LIBRARIES = ("numpy", "pandas", "scipy", "polars", "pyarrow")
 
 
@@ -136,7 +138,7 @@ def parts_in(holder: object) -> list[Any]:
 def is_container(item: object) -> bool:
     if isinstance(item, np.ndarray):
         return bool(item.dtype == object)
-    return isinstance(item, Mapping | list | tuple | set | frozenset) and not hasattr(item, "predict_proba")
+    return isinstance(item, _CONTAINERS) and not hasattr(item, "predict_proba")
 
 
 def _children(item: object) -> Iterator[object]:
