@@ -34,7 +34,7 @@ def calibrated(trees, cuts=(1,), method="isotonic", cv=None):
 )
 def test_the_bound_holds_on_unseen_rows(trees, options):
     model = calibrated(trees, **options)
-    proto, expected = to_onnx(model), model.predict_proba(X)
+    proto, expected = to_onnx(model, X[:10]), model.predict_proba(X)
     feed = {"X": X.astype(Predictor(proto).signature.dtype)}
     for scores in (Predictor(proto).predict_proba(X), open_session(proto, plugin=False).run(None, feed)[0]):
         np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-6)
@@ -51,4 +51,5 @@ def test_rounding_that_the_graph_cannot_repeat_is_refused_and_the_advice_works()
     with pytest.raises(TreeLRError, match=r"isotonic curve is so steep.*method='sigmoid'"):
         to_onnx(calibrated(dart))
     model = calibrated(dart, method="sigmoid")
-    np.testing.assert_allclose(Predictor(to_onnx(model)).predict_proba(X), model.predict_proba(X), rtol=0, atol=1e-5)
+    proto = to_onnx(model, X[:10])
+    np.testing.assert_allclose(Predictor(proto).predict_proba(X), model.predict_proba(X), rtol=0, atol=1e-5)
