@@ -1,6 +1,6 @@
 """Time and peak memory of the export command, parity included, on synthetic models that are large in different ways.
 
-python -m benchmarks.export_cost [CASE...] [--quick] [--keep FOLDER]
+python -m benchmarks.export_cost [CASE...] [--quick] [--compact] [--keep FOLDER]
 """
 
 import argparse
@@ -10,9 +10,10 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -69,6 +70,34 @@ def _categories(scale: float) -> Any:
     return make_pipeline(ColumnTransformer(both), LogisticRegression(max_iter=5)).fit(frame, y)
 
 
+def _hashed(library: str, head: str, log_width: int, scale: float) -> Any:
+    """30 small trees on sparse rows of 20 entries, of which 10 fall in 60 columns that carry the signal."""
+    import numpy as np
+    from lightgbm import LGBMClassifier
+    from scipy import sparse
+    from sklearn.ensemble import GradientBoostingClassifier
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import OneHotEncoder
+    from xgboost import XGBClassifier
+
+    rng, n_rows, width = np.random.default_rng(0), 2000, max(int(2**log_width * scale), 64)
+    common = rng.choice(width, 60, replace=False)
+    columns = np.hstack([rng.choice(common, (n_rows, 10)), rng.integers(width, size=(n_rows, 10))]).ravel()
+    X = sparse.csr_matrix((rng.normal(size=len(columns)), (np.arange(len(columns)) // 20, columns)), (n_rows, width))
+    y = (X[:, common] @ rng.normal(size=60) + rng.normal(size=n_rows) > 0).astype(int)
+    trees = {
+        "lightgbm": LGBMClassifier(n_estimators=30, num_leaves=8, n_jobs=1, verbose=-1),
+        "xgboost": XGBClassifier(n_estimators=30, max_depth=3, n_jobs=1),
+        "sklearn": GradientBoostingClassifier(n_estimators=30, max_features=0.1, random_state=0),
+    }[library].fit(X, y)
+    if head == "bare":
+        return trees
+    leaves = trees.predict(X, pred_leaf=True) if library == "lightgbm" else trees.apply(X).reshape(n_rows, -1)
+    encoder = OneHotEncoder(handle_unknown="ignore").fit(leaves)
+    features = sparse.hstack([encoder.transform(leaves), *([X] if head == "raw" else [])], format="csr")
+    return trees, encoder, LogisticRegression(max_iter=10).fit(features, y)
+
+
 def _too_large(_: float) -> Any:
     from sklearn.ensemble import RandomForestClassifier
 
@@ -87,6 +116,14 @@ CASES: dict[str, tuple[str, Callable[[float], Any]]] = {
     "labels": ("20 trees and a million categories", _categories),
     "refusal": ("A forest of 40 million nodes", _too_large),
 }
+_HEADS = {"bare": "alone", "leaves": "with a head", "raw": "with a head that also reads every column"}
+_SPARSE_MODELS = [("lightgbm", "bare"), ("xgboost", "leaves"), ("sklearn", "leaves"), ("lightgbm", "raw")]
+OPTIONS: dict[str, list[str]] = {}
+for (_library, _head), _log_width in product(_SPARSE_MODELS, (12, 16, 20)):
+    _case = f"sparse-{_library}-{_head}-{_log_width}"
+    _title = f"30 {_library} trees {_HEADS[_head]}, {2**_log_width:,} sparse columns"
+    CASES[_case] = _title, partial(_hashed, _library, _head, _log_width)
+    OPTIONS[_case] = ["--missing=0"] * (_library == "xgboost") + ["--layout=leaves, raw"] * (_head == "raw")
 
 
 def _train(case: str, scale: float, path: Path) -> None:
@@ -104,10 +141,11 @@ def _saved(case: str, scale: float, folder: Path) -> Path:
     return path
 
 
-def measure(model: Path) -> tuple[float, float, str]:
+def measure(model: Path, options: Sequence[str] = ()) -> tuple[float, float, str]:
     """Seconds, peak megabytes, and what came of it."""
     start = time.perf_counter()
-    with subprocess.Popen([*COMMAND, model, "--json"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    command = [*COMMAND, model, "-o", model.with_suffix(".onnx"), "--json", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         assert process.stdout
         output = process.stdout.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
@@ -124,7 +162,8 @@ def measure(model: Path) -> tuple[float, float, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", help=f"names or their beginnings, of {', '.join(CASES)}")
+    parser.add_argument("--compact", action="store_true", help="export with --compact")
     parser.add_argument("--quick", action="store_true", help="models of a twentieth the size")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the trained models between runs")
     arguments = parser.parse_args()
@@ -133,8 +172,10 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         measure(_saved("50", 0.05, folder))  # compiles the kernel, which is cached from then on
         print("| Model | Seconds | Peak MB | Result |\n|---|--:|--:|---|")
-        for case in arguments.cases or CASES:
-            seconds, peak_mb, result = measure(_saved(case, 0.05 if arguments.quick else 1.0, folder))
+        wanted = arguments.cases or CASES
+        for case in (case for case in CASES if any(f"{case}-".startswith(f"{name}-") for name in wanted)):
+            options = OPTIONS.get(case, []) + ["--compact"] * arguments.compact
+            seconds, peak_mb, result = measure(_saved(case, 0.05 if arguments.quick else 1.0, folder), options)
             print(f"| {CASES[case][0]} | {seconds:.1f} | {peak_mb:,.0f} | {result} |", flush=True)
 
 

@@ -9,7 +9,8 @@ from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
 
 from tests.export.forests import Misread, full_tree_classifier
 from treelr_export import ParityError, Predictor, TreeLRError, to_onnx
@@ -157,6 +158,16 @@ def test_the_library_is_given_few_dense_rows(library, head, monkeypatch):
     kept = predictor.signature.source["compact"]
     assert kept["n_columns"] == width and set(kept["positions"]) <= set(X.indices)
     np.testing.assert_allclose(predictor.predict_proba(X[:, kept["positions"]]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "xgboost", "boosting"])
+def test_few_rows_are_made_dense_for_a_pipeline(library, monkeypatch):
+    X, y = hashed(6000)
+    model = make_pipeline(MaxAbsScaler(), trees_of(library)).fit(X, y)
+    sizes, dense = [], SparseRows.dense
+    monkeypatch.setattr(SparseRows, "dense", lambda rows: sizes.append(np.prod(rows.numbers.shape)) or dense(rows))
+    parity = export_model(model, read_options(X), GraphOptions(compact=True)).parity
+    assert parity.coverage.is_complete and sum(sizes) < 6000 * (parity.n_generated_rows + len(y)) / 4
 
 
 def test_a_forest_gets_its_rows_with_nan_dense():

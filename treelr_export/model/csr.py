@@ -52,14 +52,14 @@ def numbers_in(rows: Rows, columns: Ints) -> Array:
     return replace(rows, numbers=rows.numbers[:, columns]).dense().numbers
 
 
-def dense_block_rows(n_columns: int) -> int:
-    """How many rows to make dense at once."""
-    return max(_DENSE_VALUES // max(n_columns, 1), 16)
+def dense_block_rows(n_columns: int, *, as_frame: bool = False) -> int:
+    """How many rows to make dense at once. A library spends as long on a frame's column as on thousands of values."""
+    return max(_DENSE_VALUES // max(n_columns, 1), 256 if as_frame else 16)
 
 
-def row_blocks(n_rows: int, n_columns: int) -> Iterator[slice]:
+def row_blocks(n_rows: int, n_columns: int, *, as_frame: bool = False) -> Iterator[slice]:
     """Runs of rows that are small enough to make dense. There is at least one."""
-    size = dense_block_rows(n_columns)
+    size = dense_block_rows(n_columns, as_frame=as_frame)
     return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))
 
 

@@ -96,7 +96,7 @@ class Source:
             for block in row_blocks(len(indices), len(in_trees)):
                 yield indices[block], rows[indices[block]].storing(in_trees)
         if len(indices := np.flatnonzero(~stays)):
-            for block in row_blocks(len(indices), n_columns):
+            for block in row_blocks(len(indices), n_columns, as_frame=self.named and not self.takes_sparse):
                 yield indices[block], rows[indices[block]].dense()
 
     def as_plain(self) -> "Source":

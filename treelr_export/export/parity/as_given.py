@@ -35,7 +35,7 @@ def check_as_given(source: Source, proto: ModelProto, options: ReadOptions, rows
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             if options.expect is None:
-                expected = source.predict_as_given(X, rows[:n_rows].dense()).astype(np.float64)
+                expected = source.predict_as_given(X, rows[:n_rows]).astype(np.float64)
             else:  # the user's code has already run on them, and may convert them first
                 expected = with_every_class(options.expect[:n_rows].reshape(n_rows, -1), source.scorer)
     except Exception:  # as for a list of dicts, or for text where the model was fitted on pandas categories

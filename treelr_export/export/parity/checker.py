@@ -47,7 +47,8 @@ def check_parity(
     n_checked = min(n_user_rows, plan.max_given_rows)
     if user_rows is not None:
         chosen = np.linspace(0, n_user_rows - 1, n_checked).round().astype(np.int64)
-        step = size if isinstance(user_rows, SparseRows) else min(size, dense_block_rows(len(source.scorer.columns)))
+        n_dense = dense_block_rows(len(source.scorer.columns), as_frame=source.named)
+        step = size if isinstance(user_rows, SparseRows) else min(size, n_dense)
         for start in range(0, n_checked, step):
             progress(f"Checking parity: {start:,} of your rows")
             indices = chosen[start : start + step]

@@ -11,7 +11,7 @@ from sklearn.pipeline import FeatureUnion
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Bools, Ints
 from treelr_export.model.columns import Rows, encode, positions
-from treelr_export.model.csr import SparseRows, extremes, row_blocks, summary
+from treelr_export.model.csr import SparseRows, extremes, row_blocks
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.readers.ensembles import is_ours
 from treelr_export.readers.ensembles.common import check_columns
@@ -104,6 +104,8 @@ def assemble(last: Any, table: SymbolicTable, trace: Trace, checked_against: str
         guards=unfolded.guards,
         predict=_predictor(last, table, trace, scorer),
         widest=max(len(inputs.names), trace.widest_dense, *(bound.table.width for bound in inputs.bound)),
+        widest_if_sparse=max(scorer.forest.n_trees, trace.widest_dense),
+        as_frame=inputs.named,
     )
     missing = "; ".join(dict.fromkeys(bound.ensemble.missing for bound in inputs.bound))
     if missing != "NaN" and _has_steps(trace):
@@ -129,10 +131,12 @@ def assemble(last: Any, table: SymbolicTable, trace: Trace, checked_against: str
 
 
 def _takes_sparse(trace: Trace, scorer: Scorer) -> Callable[[Rows], Bools] | None:
-    """Sparse rows go through where the trees and the head read the inputs as they are."""
+    """Sparse rows go through where the user's are sparse, or where no step comes before the trees and the head."""
     inputs = trace.inputs
-    tests = [b.ensemble.takes_sparse for b in inputs.bound if b.ensemble.takes_sparse and b.table.is_input]
-    if len(tests) < len(inputs.bound) or inputs.named or inputs.codes or trace.arithmetic or trace.user_code:
+    tests = [bound.ensemble.takes_sparse for bound in inputs.bound if bound.ensemble.takes_sparse]
+    if len(tests) < len(inputs.bound) or inputs.named or inputs.codes:
+        return None
+    if not trace.options.sparse and (_has_steps(trace) or trace.arithmetic or trace.user_code):
         return None
     if any(isinstance(term, CategoryTerm) for term in scorer.terms):
         return None
@@ -180,9 +184,12 @@ class PipelineReference:
     guards: Sequence[Guard]
     predict: Callable[[ReferenceRows], Any]
     widest: int  # the most columns that a dense step is given
+    widest_if_sparse: int  # the same, if the input is sparse
+    as_frame: bool  # the model takes a data frame
 
     def __call__(self, rows: Rows) -> ReferenceOutput:
-        blocks = row_blocks(len(rows), self.scorer.forest.n_trees if isinstance(rows, SparseRows) else self.widest)
+        widest = self.widest_if_sparse if isinstance(rows, SparseRows) else self.widest
+        blocks = row_blocks(len(rows), widest, as_frame=self.as_frame and widest == self.n_inputs)
         return ReferenceOutput.joined([self._run(self.batch(rows[block])) for block in blocks])
 
     def as_given(self, X: Any, rows: Rows) -> Array:
@@ -206,7 +213,10 @@ class PipelineReference:
         scorable, routed = _passing(self.guards, batch), np.ones(len(batch), np.bool_)
         for bound in self.ensembles:
             ensemble = bound.ensemble
-            rows = summary(rows_for(ensemble.scorer.columns, bound.table, batch))
+            if isinstance(batch.matrix, np.ndarray):
+                rows = rows_for(ensemble.scorer.columns, bound.table, batch)
+            else:  # a `summary` of them
+                rows = Rows(bound.table.extremes(batch), np.empty((len(batch), 0), object))
             routable = _passing(bound.table.guards, batch) & ensemble.can_apply(rows)
             batch.leaves[bound], reached = run(partial(leaves_of, bound), routable)
             routed &= reached

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,10 +34,15 @@ class ReferenceRows:
         return np.ravel((self.matrix != 0).sum(axis=0) == 0)
 
     def column(self, index: int) -> Floats:
-        values: Floats = (
-            self.matrix[:, [index]].toarray()[:, 0] if sparse.issparse(self.matrix) else self.matrix[:, index]
-        )
+        if not sparse.issparse(self.matrix):
+            return np.asarray(self.matrix[:, index])
+        values, stored = np.zeros(len(self)), slice(*self._by_column.indptr[index : index + 2])
+        values[self._by_column.indices[stored]] = self._by_column.data[stored]
         return values
+
+    @cached_property
+    def _by_column(self) -> sparse.csc_array:
+        return sparse.csc_array(self.matrix)
 
     def __getitem__(self, which: slice | Array) -> "ReferenceRows":
         text = {column: values[which] for column, values in self.text.items()}
@@ -231,15 +236,20 @@ class SymbolicTable:
                 for column in np.unique(block.column_of_cell[~np.isfinite(block.cells.data)]).tolist():
                     yield start + column, block.dense(column)[block.states.of(batch)]
 
+    def extremes(self, batch: ReferenceRows) -> Floats:
+        """`csr.extremes` of the table, without computing all of it."""
+        found = extremes(batch.matrix[:, self.raw_columns[1]])
+        for _, values in self.unsafe_columns(batch):
+            found[:, 0] = np.fmax(found[:, 0], np.abs(values))
+            found[np.isnan(values), 1] = np.nan
+        return found
+
     def finite(self, *, allow_nan: bool) -> Guard:
         """The check that scikit-learn makes of a step's input."""
         largest = np.finfo(np.float32 if self.float32 else np.float64).max
 
         def guard(batch: ReferenceRows) -> Bools:
-            passed = np.ones(len(batch), np.bool_)
-            raw = extremes(batch.matrix[:, self.raw_columns[1]])
-            for _, values in chain(enumerate(raw.T), self.unsafe_columns(batch)):
-                passed &= (np.abs(values) <= largest) | (allow_nan & np.isnan(values))
-            return passed
+            size, nan = self.extremes(batch).T
+            return np.asarray((size <= largest) & (allow_nan | ~np.isnan(nan)))
 
         return guard
