@@ -16,6 +16,7 @@ from sklearn.preprocessing import OneHotEncoder
 from treelr_export.cli.main import run
 
 from treelr_export import ParityError, Predictor, to_onnx, verify
+from treelr_export.data import libsvm
 from treelr_export.graph.metadata import golden_entries
 
 USED = [2, 5, 11]
@@ -118,3 +119,29 @@ def test_update_keeps_a_file_compact():
     assert run(["update", "model.pkl", "rows.csv", "-o", "new.pkl"]) == 0
     assert Predictor("new.onnx").signature.names == ("f2", "f5", "f11")
     assert "Online updates" in Predictor("new.onnx").signature.source["found"][-1]
+
+
+def test_update_keeps_a_sparse_sample_sparse():
+    rows = sparse.csr_matrix(X)
+    model = trees().fit(rows, Y)
+    leaves = model.predict(rows, pred_leaf=True)
+    encoder = OneHotEncoder().fit(leaves)
+    head = LogisticRegression().fit(encoder.transform(leaves), Y)
+    Path("model.pkl").write_bytes(pickle.dumps((model, encoder, head)))
+    dump_svmlight_file(rows, Y, "rows.svm")
+    np.savetxt("scores.csv", head.predict_proba(encoder.transform(leaves))[:, 1])
+    proof = ["--data", "rows.svm", "--expect", "scores.csv", "--first-index", "0"]
+    assert run(["update", "model.pkl", "rows.svm", "-o", "new.pkl", *proof]) == 0
+    assert run(["verify", "new.pkl", "--onnx", "new.onnx"]) == 0
+    saved = pickle.loads(Path("new.pkl").read_bytes()).sample_rows
+    assert [sparse.issparse(numbers) for numbers, _ in saved.values()] == [True]
+
+
+def test_libsvm_of_many_indices_can_be_scored_with_a_compact_file(monkeypatch, capsys):
+    monkeypatch.setattr(libsvm, "MAX_COLUMNS", 5)
+    dump_svmlight_file(X + 1e-3, Y, "rows.svm")
+    model = export(trees().fit(X, Y), "--data", "rows.svm")
+    np.testing.assert_allclose(predicted("rows.svm"), model.predict_proba(X + 1e-3)[:, 1], atol=1e-6)
+    assert run(["model.pkl"]) == 0
+    assert run(["predict", "model.onnx", "rows.svm", "-o", "scores.csv"]) == 2
+    assert "over 5 different indices" in capsys.readouterr().err

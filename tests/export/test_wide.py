@@ -194,6 +194,11 @@ def test_a_sparse_sample_stays_sparse(on_disk, tmp_path):
     assert export.parity.n_given_checked == len(y) and abs(rows.numbers - X).max() < 1e-12
 
 
+def test_a_sparse_sample_of_another_width_is_refused_while_sparse():
+    with pytest.raises(TreeLRError, match=r"1500 columns, but the input has shape \(1000000, 1000000\)"):
+        to_onnx(Misread(WIDE), sparse.csr_matrix((10**6, 10**6)))
+
+
 def test_the_summary_suggests_compact_only_where_it_helps():
     assert "5 of the 1,500 columns are used; --compact" in str(export_model(Misread(WIDE)))
     assert "--compact" not in str(export_model(Misread(full_tree_classifier())))

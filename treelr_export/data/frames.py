@@ -82,7 +82,10 @@ def to_rows(
             if matrix is not None:
                 return Rows(matrix, np.empty((n_rows, 0), object))
             return _gather(lambda index: column(indices[index]), n_rows, names, text, first_row, columns)
-        X = read_records(X, tuple(names), named, first_row) if has_records(X) else _array(X, absent, bool(text))
+        if has_records(X):
+            X = read_records(X, tuple(names), named, first_row)
+        elif not is_sparse(X) or X.shape[1:] == (len(names),):  # of another width, it is refused while still sparse
+            X = _array(X, absent, bool(text))
     if X.ndim != 2 or X.shape[1] != len(names):
         one_row = " For a single row, pass [row]." if X.shape == (len(names),) else ""
         raise TreeLRError(

@@ -11,6 +11,7 @@ from treelr_export.errors import TreeLRError
 from treelr_export.kernel.denormals import keeping_denormals
 from treelr_export.model.arrays import Array
 from treelr_export.model.columns import Column, Rows
+from treelr_export.model.csr import SparseRows
 from treelr_export.model.scorer import Decision
 from treelr_export.readers.facts import Fact
 from treelr_export.readers.options import ReadOptions, Sample
@@ -44,7 +45,7 @@ class UpdatedModel:
 
         def recorded(columns: Sequence[Column], named: bool, absent: float) -> Rows:
             assert sample is not None
-            rows = sample.rows(columns, named, absent).dense()
+            rows = sample.rows(columns, named, absent)
             self.sample_rows[_key(columns, named, absent)] = rows.numbers, rows.text
             return rows
 
@@ -128,7 +129,8 @@ class UpdatedModel:
     def _saved_rows(self, columns: Sequence[Column], named: bool, absent: float) -> Rows:
         if (key := _key(columns, named, absent)) not in self.sample_rows:
             raise TreeLRError("The sample saved with the model does not have these columns.")
-        return Rows(*self.sample_rows[key])
+        numbers, text = self.sample_rows[key]
+        return SparseRows(numbers, text, absent) if is_sparse(numbers) else Rows(numbers, text)
 
 
 def _key(columns: Sequence[Column], named: bool, absent: float) -> str:
