@@ -12,6 +12,7 @@ from llvmlite import ir
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.blocks.masks import emit_masks
 from treelr_export.kernel.blocks.route import arrange_weights, emit_trees
+from treelr_export.kernel.blocks.symmetric import mark_symmetric
 from treelr_export.kernel.builder import I8, I64, PTR, Builder, Record, Value, Variable, vector
 from treelr_export.kernel.denormals import emit_in_default_mode
 from treelr_export.kernel.finish import emit_finish
@@ -86,6 +87,7 @@ def _emit_open(module: ir.Module, isa: Isa, probe: Builder) -> None:
     with b.loop(0, n_bytes // 64 * 64, 64) as at:  # what is left over is slack
         (tables.start + at).store((source + at).load(vector(I64, 8)))
     arrange_weights(b, tables, isa)
+    mark_symmetric(b, tables)
     rows = row_tables(b, tables)
     state["row_tables"], state["indexes"] = rows.start, state.start + indexes_at
     build_indexes(b, rows, state["indexes"], probe)

@@ -50,6 +50,7 @@ def pack(
         sections |= packed.sections
     header = fields | {f"n_{name}": np.size(sections.get(name, ())) for name in fmt.SECTIONS}
     _check_limits(header)
+    del fields["n_routed_steps"]  # only the choice of engines reads it
     return fmt.TREES.serialize(fields | _choose_engines(header, forest), sections)
 
 

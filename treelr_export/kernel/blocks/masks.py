@@ -9,7 +9,8 @@
     transpose each group's bytes into its eight masks
 
 Row `r` of the block is in word `r // size` of the eight, where `size` is the bytes in a vector. Within a word, byte
-`4 * i + q` holds lane `i` of its quarter `q`, and bit `w` of a mask's byte belongs to word `w`.
+`4 * i + q` holds lane `i` of its quarter `q`, and bit `w` of a mask's byte belongs to word `w`. In a block of
+one word, so does bit 7.
 """
 
 from collections.abc import Sequence
@@ -48,11 +49,16 @@ def emit_masks(module: ir.Module, isa: Isa, item: int) -> Stage:
         _add_set_bytes(b, band)
     with b.loop(b.tables.first_set_mask, b.tables.n_masks, 8) as first:
         addresses = [masks + (first + test) * size for test in range(8)]
-        planes = b.simd.transpose_bits([address.load(b.simd.ints) for address in addresses])
-        for address, bits in zip(addresses, planes, strict=True):
+        for address, bits in zip(addresses, _planes(b, addresses[0]), strict=True):
             address.store(bits)
     b.ret()
     return b
+
+
+def _planes(b: Stage, words: Value) -> list[Value]:
+    """The bit planes of eight words of bytes."""
+    last = b.select(b.n_words > 1, b.value(7), 0)
+    return b.simd.transpose_bits([(words + word * b.simd.size).load(b.simd.ints) for word in (*range(7), last)])
 
 
 def _load_tile(b: Stage, first_column: Value, item: int) -> None:
@@ -153,7 +159,7 @@ def _threshold_masks(b: Stage, band: Record) -> None:
     size = b.simd.size
     ints = b.simd.ints
     ladder = b.area("ladder")
-    planes = b.simd.transpose_bits([(b.area("ranks") + word * size).load(ints) for word in range(8)])
+    planes = _planes(b, b.area("ranks"))
     missing = reduce(and_, planes)
     for bit, plane in enumerate(planes):  # put the bits back in order, with zeros above them
         (ladder + bit * size).store(b.value(0, ints))

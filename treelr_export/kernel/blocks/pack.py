@@ -14,8 +14,9 @@ from functools import cache
 import numpy as np
 
 from treelr_export.kernel import format as fmt
+from treelr_export.kernel.blocks.symmetric import Pieces, symmetric_pieces
 from treelr_export.kernel.isa import AVX2, AVX512, CPU_CACHE_BYTES, NEON, PORTABLE, Isa
-from treelr_export.model.arrays import Array, Dtype, Ints, offsets, ranges
+from treelr_export.model.arrays import Array, Bools, Dtype, Ints, offsets, ranges
 from treelr_export.model.forest import Feature, Forest
 from treelr_export.model.splits import Tests
 
@@ -31,7 +32,8 @@ _COSTS_NS = {
 
 def pack_blocks(forest: Forest, tests: Tests, dtype: Dtype) -> fmt.Packed:
     sections, n_mask_groups, mask_of_node = _pack_bands(forest, tests, dtype)
-    return fmt.Packed({"n_mask_groups": n_mask_groups}, sections | _pack_pieces(forest, mask_of_node))
+    pieces, n_routed = _pack_pieces(forest, mask_of_node)
+    return fmt.Packed({"n_mask_groups": n_mask_groups, "n_routed_steps": n_routed}, sections | pieces)
 
 
 def blocks_ns(header: Mapping[str, int], isa: Isa, n_rows: Array) -> Array:
@@ -39,10 +41,11 @@ def blocks_ns(header: Mapping[str, int], isa: Isa, n_rows: Array) -> Array:
     band_ns, set_ns, weight_ns, output_ns = _COSTS_NS[isa]
     n_masks = header["n_missing_left"]
     uncached_fraction = max(0.0, 1 - CPU_CACHE_BYTES / (n_masks * isa.vector_bytes))
-    fixed_ns = 0.75 * n_masks + header["n_steps"] * (0.8 + uncached_fraction * isa.vector_bytes / 32)
+    n_words = -(-n_rows // isa.vector_bytes)
+    step_ns = np.where(n_words == 1, 0.35, 0.8) + uncached_fraction * isa.vector_bytes / 32
+    fixed_ns = 0.75 * n_masks + header["n_routed_steps"] * step_ns
     word_ns = header["n_bands"] * band_ns + header["n_sets"] * set_ns + header["n_weights"] * weight_ns
     word_ns += header["n_trees"] * header["width"] * output_ns
-    n_words = -(-n_rows // isa.vector_bytes)
     total_ns: Array = fixed_ns + n_words * word_ns
     return total_ns
 
@@ -126,44 +129,54 @@ def _pack_bands(forest: Forest, tests: Tests, dtype: Dtype) -> tuple[dict[str, A
     return sections, n_groups, mask[tests.of_node]
 
 
-def _pack_pieces(forest: Forest, mask_of_node: Ints) -> dict[str, Array]:
-    """The sections for the trees, or none if a tree is too deep or the tests are too many."""
+def _pack_pieces(forest: Forest, mask_of_node: Ints) -> tuple[dict[str, Array], int]:
+    """The sections for the trees, or none if a tree is too deep or the tests are too many. Also returns the number of
+    steps that are not those of symmetric trees."""
+    if mask_of_node[~forest.is_leaf].max(initial=0) >= fmt.MAX_MASKS:
+        return {}, 0
+    symmetric = symmetric_pieces(forest, mask_of_node)
+    others = _other_pieces(forest, mask_of_node, np.setdiff1d(np.arange(forest.n_trees), symmetric.trees))
+    if others is None:
+        return {}, 0
+    trees, counts, piece_steps, leaves = map(np.concatenate, zip(others, symmetric, strict=True))
+    is_symmetric = np.arange(len(trees)) >= len(others.trees)
+    groups, group, member = _group(counts, forest.first_output[trees], is_symmetric)
+    n_pieces, n_steps, size = (groups[name].astype(np.int64) for name in ("n_pieces", "n_steps", "size"))
+    step_start = offsets(n_pieces * n_steps)
+    weight_start = offsets(n_pieces * size * forest.width)
+    steps = np.zeros(step_start[-1], fmt.STEP)
+    steps[ranges(step_start[group] + member * n_steps[group], counts)] = piece_steps
+
+    weights, is_weighted = np.zeros(weight_start[-1], np.float32), leaves >= 0
+    indices = ranges(weight_start[group] + member * size[group], counts)[is_weighted]
+    stride = np.repeat((n_pieces * size)[group], counts)[is_weighted]
+    for output in range(forest.width):
+        weights[indices + output * stride] = forest.values[leaves[is_weighted], output]
+    return {"groups": groups, "steps": steps, "weights": weights}, len(others.steps)
+
+
+def _other_pieces(forest: Forest, mask_of_node: Ints, trees: Ints) -> Pieces | None:
     splits = np.flatnonzero(~forest.is_leaf)
     right_leaf = forest.first_leaf[forest.right[splits]]
     parent = np.full(forest.n_leaves, -1)
     mask = np.full(forest.n_leaves, fmt.ONES)
     parent[right_leaf] = forest.first_leaf[splits]
     mask[right_leaf] = mask_of_node[splits]
-    pieces = _split_into_pieces(forest, parent) if mask.max() < fmt.MAX_MASKS else None
-    if pieces is None:
-        return {}
+    pieces = _split_into_pieces(forest, parent, trees)
+    if not pieces:
+        return None if pieces is None else Pieces(*np.zeros((4, 0), np.int64))
     leaves = np.concatenate([members for members, _, _ in pieces])
     counts = np.array([len(members) for members, _, _ in pieces])
     piece = np.repeat(np.arange(len(pieces)), counts)
     first, stop = np.array([bounds for _, *bounds in pieces]).T
     keys, start = piece * forest.n_leaves + leaves, offsets(counts)[:-1]
-    position = np.arange(len(leaves)) - start[piece]
     parent_position = np.searchsorted(keys, piece * forest.n_leaves + parent[leaves]) - start[piece]
     parent_position[parent[leaves] < 0] = 0  # the first leaf is a candidate for every row
-
-    groups, group, member = _group(counts, forest.first_output[forest.tree_of_leaf[first]])
-    n_pieces, n_steps, size = (groups[name].astype(np.int64) for name in ("n_pieces", "n_steps", "size"))
-    step_start = offsets(n_pieces * n_steps)
-    weight_start = offsets(n_pieces * size * forest.width)
-    steps = np.zeros(step_start[-1], fmt.STEP)
-    indices = ranges(step_start[group] + member * n_steps[group], counts)
-    steps[indices] = mask[leaves] << 8 | parent_position
-
-    weights = np.zeros(weight_start[-1], np.float32)
-    is_weighted = (first[piece] <= leaves) & (leaves < stop[piece])
-    indices = (weight_start[group] + member * size[group])[piece[is_weighted]] + position[is_weighted]
-    stride = (n_pieces * size)[group][piece[is_weighted]]
-    for output in range(forest.width):
-        weights[indices + output * stride] = forest.values[leaves[is_weighted], output]
-    return {"groups": groups, "steps": steps, "weights": weights}
+    weighted = np.where((first[piece] <= leaves) & (leaves < stop[piece]), leaves, -1)
+    return Pieces(forest.tree_of_leaf[first], counts, mask[leaves] << 8 | parent_position, weighted)
 
 
-def _split_into_pieces(forest: Forest, parent: Ints) -> list[tuple[Ints, int, int]] | None:
+def _split_into_pieces(forest: Forest, parent: Ints, trees: Ints) -> list[tuple[Ints, int, int]] | None:
     """For each piece, its leaves in order, and the range of those whose weights it adds.
 
     Its other leaves have weight 0. Those before the range are the parents that it needs, and those after it catch
@@ -181,7 +194,7 @@ def _split_into_pieces(forest: Forest, parent: Ints) -> list[tuple[Ints, int, in
     n_after = (forest.depth - right_turns)[forest.is_leaf]
 
     pieces = []
-    for first, last in zip(forest.leaf_start[:-1].tolist(), forest.leaf_start[1:].tolist(), strict=True):
+    for first, last in zip(forest.leaf_start[trees].tolist(), forest.leaf_start[trees + 1].tolist(), strict=True):
         while first < last:
             stops = np.arange(first + 1, min(last, first + fmt.PIECE_LEAVES) + 1)
             n_steps = n_before[first] + (stops - first) + n_after[stops - 1]
@@ -198,15 +211,15 @@ def _split_into_pieces(forest: Forest, parent: Ints) -> list[tuple[Ints, int, in
     return pieces
 
 
-def _group(counts: Ints, first_output: Ints) -> tuple[Array, Ints, Ints]:
-    """Groups of pieces alike in size and outputs; then each piece's group, and its position in it."""
+def _group(counts: Ints, first_output: Ints, is_symmetric: Bools) -> tuple[Array, Ints, Ints]:
+    """Groups of pieces alike in size, outputs and symmetry; then each piece's group, and its position in it."""
     n_steps = -(-counts // 4) * 4
     groups: list[list[int]] = []
     group, member = np.zeros((2, len(counts)), np.int64)
-    for piece in np.lexsort((-n_steps, first_output)).tolist():
-        kind = [max(8, 1 << (int(counts[piece]) - 1).bit_length()), int(first_output[piece])]
+    for piece in np.lexsort((-n_steps, is_symmetric, first_output)).tolist():
+        kind = [max(8, 1 << (int(counts[piece]) - 1).bit_length()), int(first_output[piece]), is_symmetric[piece]]
         if not groups or groups[-1][2:] != kind or groups[-1][0] == fmt.GROUP_PIECES:
             groups.append([0, int(n_steps[piece]), *kind])
         group[piece], member[piece] = len(groups) - 1, groups[-1][0]
         groups[-1][0] += 1
-    return np.array([tuple(fields) for fields in groups], fmt.GROUP), group, member
+    return np.array([tuple(fields[:-1]) for fields in groups], fmt.GROUP), group, member

@@ -8,23 +8,29 @@
         for each output:
             sums += weights[piece][byte], looked up in registers
 
-Nothing branches on the rows, and only the look-ups cost more for a full block than for one row.
+Nothing branches on the rows, and only the look-ups cost more for a full block than for one row. Two cases take less:
+
+    symmetric trees:  the bit planes are the masks of the levels' tests
+    one word of rows: a byte a row holds its rightmost candidate so far. The parent is a candidate if that is no lower
+                      than the parent, so `byte = leaf where mask[test] and byte >= parent`
 """
 
 from llvmlite import ir
 
 from treelr_export.kernel import format as fmt
-from treelr_export.kernel.builder import I32, Builder, Record, Value
+from treelr_export.kernel.blocks.symmetric import MARK
+from treelr_export.kernel.builder import I8, I32, Builder, Record, Value
 from treelr_export.kernel.isa import AVX512, PORTABLE, Isa
 from treelr_export.kernel.simd import blend
 from treelr_export.kernel.stage import Require, Stage, Tables
 
 SIZES = (8, 16, 32, 64, 128, 256)
 _UNROLLED = 32  # steps that are encoded without a loop
+_SIDE_BY_SIDE = 4  # pieces that route one word together, since each step waits for the last
 
 
 def emit_trees(module: ir.Module, isa: Isa) -> Stage:
-    route = _emit_route(module, isa)
+    route, route_word, route_symmetric = (emit(module, isa) for emit in (_emit_route, _emit_word, _emit_symmetric))
     add_weights = _emit_add_weights(module, isa)
     b = Stage(module, isa, "trees")
     size, zeros = b.simd.size, b.value(0, b.simd.ints)
@@ -34,7 +40,9 @@ def emit_trees(module: ir.Module, isa: Isa) -> Stage:
     step, weight = b.variable(0), b.variable(0)
     with b.loop(0, b.tables["n_groups"]) as index:
         group = b.tables.record("groups", index)
-        b.run(route, index, step.value)
+        is_symmetric = b.tables.section("steps").get(fmt.STEP, step.value).equals(MARK)
+        for way in b.cases(b.select(is_symmetric, b.value(0), b.n_words), range(3)):
+            b.run((route_symmetric, route_word, route)[way], index, step.value)
         b.run(add_weights, index, weight.value)
         step.value += group["n_pieces"] * group["n_steps"]
         weight.value += group["n_pieces"] * group["size"] * b.tables["width"]
@@ -62,8 +70,49 @@ def _emit_route(module: ir.Module, isa: Isa) -> Stage:
                     for plane, new in zip(leaf_planes, low + high, strict=True):
                         plane.value = blend(present, new, plane.value)
                 planes = [plane.value for plane in leaf_planes]
-            for word, leaves in enumerate(b.simd.transpose_bits(planes)):
-                (b.area("indices") + (piece * 8 + word) * b.simd.size).store(leaves)
+            _store_leaves(b, piece, planes)
+    b.ret()
+    return b
+
+
+def _store_leaves(b: Stage, piece: Value, planes: list[Value]) -> None:
+    for word, leaves in enumerate(b.simd.transpose_bits(planes)):
+        (b.area("indices") + (piece * 8 + word) * b.simd.size).store(leaves)
+
+
+def _emit_symmetric(module: ir.Module, isa: Isa) -> Stage:
+    b = Stage(module, isa, "route_symmetric", 2)
+    group, first = b.tables.record("groups", b.args[3]), b.tables.record("steps", b.args[4]).start
+    for size in b.cases(group["size"], SIZES):
+        with b.loop(0, group["n_pieces"]) as piece:
+            steps = (first.get(fmt.STEP, piece * size + 2**bit) for bit in range(size.bit_length() - 1))
+            _store_leaves(b, piece, [(b.area("masks") + (step >> 8) * b.simd.size).load(b.simd.ints) for step in steps])
+    b.ret()
+    return b
+
+
+def _emit_word(module: ir.Module, isa: Isa) -> Stage:
+    """For a block of one word, whose masks also have it in each byte's top bit."""
+    b = Stage(module, isa, "route_word", 2)
+    group, first = b.tables.record("groups", b.args[3]), b.tables.record("steps", b.args[4]).start
+    n_steps, masks, simd = group["n_steps"], b.area("masks"), b.simd
+    for size in b.cases(group["size"], (128, 256)):
+        with b.loop(0, group["n_pieces"], _SIDE_BY_SIDE) as start:
+            pieces = [b.minimum(start + index, group["n_pieces"] - 1) for index in range(_SIDE_BY_SIDE)]
+            reached, leaf = [b.variable(0, simd.bytes) for _ in pieces], b.variable(0, simd.bytes)
+            starts = [first + piece * n_steps * fmt.STEP.itemsize for piece in pieces]
+            with b.loop(1, n_steps) as index:
+                leaf.value += 1
+                for steps, so_far in zip(starts, reached, strict=True):
+                    step = steps + index * fmt.STEP.itemsize
+                    parent, mask = step.load(I8), (masks + (step.get(fmt.STEP) >> 8) * simd.size).load(simd.bytes)
+                    if size == 128 and isa is not AVX512:  # one operation fewer, where the difference has a sign
+                        moves = mask & ~(so_far.value - parent) >= 128
+                    else:
+                        moves = (mask >= 128) & (so_far.value >= parent)
+                    so_far.value = b.select(moves, leaf.value, so_far.value)
+            for piece, so_far in zip(pieces, reached, strict=True):
+                (b.area("indices") + piece * 8 * simd.size).store(so_far.value)
     b.ret()
     return b
 
