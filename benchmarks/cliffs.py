@@ -6,7 +6,6 @@ from pathlib import Path
 
 import joblib
 import numpy as np
-import pandas as pd
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
@@ -16,9 +15,6 @@ from benchmarks.clock import markdown
 from benchmarks.peers import OURS, fastest_peer, lead, race
 from benchmarks.rivals import Rival, rivals
 from benchmarks.shapes import SHAPES, Case, boosted, numeric, parser
-from treelr_export.model.columns import Column
-from treelr_export.model.scorer import CategoryTerm
-from treelr_export.readers.source import ReferenceOutput
 
 SIZES = (1, 16, 128, 1024)
 
@@ -32,38 +28,6 @@ def with_head(name: str, trees: object, x: object, y: object, work: Path) -> Cas
         head = LogisticRegression(C=0.001, max_iter=20).fit(encoder.transform(leaves), y)
         joblib.dump((trees, encoder, head), folder / "model.joblib")
     return Case(name, joblib.load(folder / "model.joblib"), x, y, folder)
-
-
-def id_term(trees: Case) -> tuple[Case, list[Rival]]:
-    """Trees plus a weight for each of a million IDs. No peer has such a term, so each gets a dict for it."""
-    rng, source = np.random.default_rng(0), trees.source
-    categories = tuple(f"user{index}" for index in range(1_000_000))
-    weights = rng.normal(0, 0.1, 1_000_000)
-    frame = pd.DataFrame(trees.rows, columns=[column.name for column in source.scorer.columns])
-    frame["user"] = [categories[index] for index in rng.integers(len(categories), size=len(frame))]
-    odds = dict(zip(categories, np.exp(weights).tolist(), strict=True))
-
-    def adjusted(p: object, users: object) -> object:
-        raised = p * np.array([odds.get(user, 1.0) for user in users])
-        return raised / (raised + 1 - p)
-
-    def reference(rows: object) -> ReferenceOutput:
-        p = adjusted(trees.model.predict(rows.numbers), rows.text[:, 0])
-        return ReferenceOutput(np.c_[1 - p, p], None, p == p, p == p)
-
-    term = CategoryTerm(frame.shape[1] - 1, np.arange(1e6), weights[:, None], np.zeros(1), np.zeros(1))
-    scorer = replace(source.scorer, columns=(*source.scorer.columns, Column("user", categories)), terms=(term,))
-    case = replace(trees, name="a million-category ID term", rows=frame)
-    case.source = replace(source, scorer=scorer, reference=reference, named=True)
-
-    def from_frame(rival: Rival) -> Rival:
-        def scores(rows: object) -> object:
-            p = rival.scores(rival.prepare(rows.iloc[:, :-1].to_numpy()))
-            return adjusted(p.reshape(len(rows), -1)[:, -1], rows["user"].tolist())
-
-        return Rival(rival.name, scores)
-
-    return case, [from_frame(rival) for rival in rivals(trees) if not rival.builtin_timer]
 
 
 def cases(data: Path, work: Path) -> Iterator[Case]:
@@ -107,9 +71,6 @@ def main() -> None:
     for case in cases(options.data, options.work):
         if options.only in case.name:
             run(case, list(rivals(case)))
-    if options.only in "a million-category ID term":
-        x, y = numeric("credit", options.data)
-        run(*id_term(boosted("credit 100 x depth 6", x, y, SHAPES["100 x depth 6"], options.work, use_missing=False)))
     print(markdown(["Time a row, at batch", *SIZES], rows))
 
 

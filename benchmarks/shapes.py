@@ -12,6 +12,8 @@ import pandas as pd
 
 from benchmarks import datasets
 from treelr_export.graph.build import build_model
+from treelr_export.kernel import runtime
+from treelr_export.kernel.jit import host_isas
 from treelr_export.readers.read import read_model
 
 SHAPES = {  # trees, depth, leaves
@@ -46,7 +48,13 @@ def parser(description: str | None, data_sets: str = "credit,higgs,bank") -> arg
     arguments.add_argument("--sets", default=data_sets, type=lambda text: text.split(","))
     arguments.add_argument("--seconds", type=float, default=0.2, help="for each measurement")
     arguments.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="where to cache models")
+    arguments.add_argument("--isa", type=use_isa, help="limit our kernel to a set that the CPU has, such as avx2")
     return arguments
+
+
+def use_isa(name: str) -> None:
+    """Limit the kernels that this process opens to one instruction set."""
+    runtime.host_isas = lambda: tuple(isa for isa in host_isas() if isa.name == name)
 
 
 def numeric(name: str, data: Path) -> tuple[Any, Any]:

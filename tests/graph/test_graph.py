@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.forests import random_rows, random_scorer
+from tests.forests import category_finder, random_click_model, random_rows, random_scorer
 from treelr_export.graph.build import build_model
 from treelr_export.graph.metadata import Signature
 from treelr_export.graph.tensor_form import TensorForm, TensorPlan, plan_tensor_form
@@ -103,7 +103,7 @@ LINKS = [
 
 
 @pytest.mark.parametrize("width, link", LINKS)
-def test_links_that_the_kernel_lacks_follow_it_in_the_graph(width, link):
+def test_every_link(width, link):
     scorer = replace(random_scorer(0, width=width), link=link)
     assert_graph_is_the_scorer(scorer, random_rows(scorer, 300, "float32"), "float32", atol=1e-37)
 
@@ -135,6 +135,33 @@ def with_text_and_terms(link):
 @pytest.mark.parametrize("link", [LOGISTIC, links.PROBIT])
 def test_text_columns_and_terms(link, dtype):
     assert_graph_is_the_scorer(*with_text_and_terms(link), dtype)
+
+
+@pytest.mark.parametrize("options", [{}, {"int_ids": True}, {"int_ids": True, "extra_outputs": ["leaves", "margin"]}])
+@pytest.mark.parametrize("width, link", [(1, LOGISTIC), (3, SOFTMAX)])
+def test_a_click_model_is_one_operator_with_few_look_ups(width, link, options):
+    scorer, matrix = random_click_model(1, width=width, link=link)
+    proto = assert_graph_is_the_scorer(scorer, matrix, "float32", rtol=1e-5, atol=1e-6, **options)
+    signature = Signature.of(proto)
+    assert signature.ints == (("slot", "ad") if options else ())
+    assert [tensor.name for tensor in signature.input_tensors] == ["X", "X_text", "X_int"][: 2 + bool(options)]
+    assert len(proto.graph.node) == 1 or "extra_outputs" in options
+    assert sum(node.op_type == "LabelEncoder" for node in proto.functions[0].node) == (5 if options else 3)
+
+
+@pytest.mark.parametrize("other", ["07", "+7", "-0", "7.0", str(2**63), str(-(2**63)), "\u0667"])
+def test_a_column_stays_text_unless_every_category_is_an_int64_as_it_prints(other):
+    proto = build_model(category_finder(["1", other]), dtype="float32", source={}, int_ids=True)
+    assert list(Signature.of(proto).inputs) == ["X", "X_text"]
+
+
+@pytest.mark.parametrize("plugin", [False, True])
+def test_integer_ids_are_exact_to_64_bits(plugin):
+    ids = [2**53, 2**53 + 1, 2**63 - 1, -(2**63) + 2, 0]
+    proto = build_model(category_finder(list(map(str, ids))), dtype="float32", source={}, int_ids=True)
+    values = np.array([*ids, 2**53 + 2, 2**63 - 2, 2**32, -(2**63) + 1, -(2**63)])[:, None]
+    (found,) = open_session(proto, plugin=plugin).run(None, {"X": np.zeros((10, 0), np.float32), "X_int": values})
+    assert found[:, 0].tolist() == [0, 1, 2, 3, 4, -1, -1, -1, -1, -2]
 
 
 def test_wide_sums_keep_digits_that_float32_sums_lose():

@@ -2,27 +2,46 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.forests import random_rows, random_scorer
+from tests.forests import random_click_model, random_rows, random_scorer, symmetric_tree
 from treelr_export.errors import TreeLRError
+from treelr_export.graph.build import build_model
+from treelr_export.graph.metadata import Signature
+from treelr_export.graph.partition import split_at_operator
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.jit import host_isas
 from treelr_export.kernel.packing import engines_of, forcing, pack
+from treelr_export.kernel.rows.row_format import ROWS
+from treelr_export.kernel.rows.row_packing import row_tables_of
 from treelr_export.kernel.runtime import Kernel
+from treelr_export.model.columns import decode
+from treelr_export.model.link import LOGISTIC, Affine, Interpolate, Log
+from treelr_export.predictor.engines import KernelEngine
+from treelr_export.predictor.row_reader import RowReader
 
-SHAPES = [dict(n_trees=5, n_leaves=9), dict(n_trees=3, n_leaves=300, sets=0.2), dict(n_trees=9, width=2, n_runs=2)]
+SHAPES = [
+    dict(n_trees=5, n_leaves=9),
+    dict(n_trees=3, n_leaves=300, sets=0.2),
+    dict(n_trees=9, width=2, n_runs=2, make=symmetric_tree),
+]
 EXTREMES = [0, 1, 2, 7, 8, 254, 255, 256, 257, 2048, 2**15, 2**16 - 1, 2**16, 2**28, 2**31 - 1, 2**31, 2**32 - 1]
 
 
-def damaged(tables, rng):
-    tables, header = tables.copy(), fmt.TREES.header_of(tables)
+def spans_of(layout, tables, start=0):
+    """The start and size of each section, and several times over of the header."""
+    header = layout.header_of(tables[start:])
+    spans = [(int(header[f"at_{n}"]), int(header[f"n_{n}"]) * dtype.itemsize) for n, dtype in layout.sections.items()]
+    return [(start + at, size) for at, size in spans + [(0, layout.header.itemsize)] * 5 if size >= 4]
+
+
+def damaged(tables, spans, rng):
+    tables = tables.copy()
     if rng.random() < 0.03:
         return tables[: rng.integers(len(tables))]
-    spans = [(int(header[f"at_{n}"]), int(header[f"n_{n}"]) * dtype.itemsize) for n, dtype in fmt.SECTIONS.items()]
-    spans = [span for span in spans if span[1]] + [(0, fmt.TREES.header.itemsize)] * 5
     for _ in range(rng.integers(1, 4)):
         start, size = spans[rng.integers(len(spans))]
         word = tables[start + rng.integers(size) // 4 * 4 :][:4].view("<u4")
@@ -44,10 +63,32 @@ def survive(n_mutations):
         scorer, dtype = random_scorer(seed, **shape), ("float32", "float64")[seed % 2]
         tables, rows = pack(scorer.forest, scorer.bias, n_columns=6, dtype=dtype), random_rows(scorer, 70, dtype)
         forced = [forcing(tables, engine) for engine in engines_of(tables)]
+        spans = spans_of(fmt.TREES, tables)
         for _ in range(n_mutations // (2 * len(SHAPES))):
             try:
                 isa = host_isas()[rng.integers(len(host_isas()))]
-                Kernel(damaged(forced[rng.integers(len(forced))], rng), dtype, isa).scores(rows)
+                Kernel(damaged(forced[rng.integers(len(forced))], spans, rng), dtype, isa).scores(rows)
+                counts[1] += 1
+            except TreeLRError as error:
+                assert "kernel tables" in str(error)
+                counts[0] += 1
+    print(*counts)
+
+
+def survive_with_row_tables(n_mutations):
+    rng, counts = np.random.default_rng(0), [0, 0]
+    curve = Interpolate((np.arange(3.0),), (np.arange(3.0),))
+    steps = ("softmax", Log(0.1, 1), Affine(np.ones((3, 2)), np.ones(2)), "standardize", curve, "probit", "complement")
+    for width, link, int_ids in [(1, LOGISTIC, False), (3, steps, True)]:
+        scorer, matrix = random_click_model(0, n_trees=3, n_leaves=9, width=width)
+        proto = build_model(replace(scorer, link=link), dtype="float32", source={}, int_ids=int_ids)
+        reader, rows = RowReader(proto, Signature.of(proto)), decode(scorer.columns, matrix[:9])
+        partition = split_at_operator(proto, reader.signature)
+        start = len(partition.tables) - len(row_tables_of(partition.tables))
+        spans = spans_of(ROWS, partition.tables, start) + spans_of(fmt.TREES, partition.tables)[-2:]
+        for _ in range(n_mutations // 2):
+            try:
+                KernelEngine(replace(partition, tables=damaged(partition.tables, spans, rng)), reader, 1)(rows)
                 counts[1] += 1
             except TreeLRError as error:
                 assert "kernel tables" in str(error)
@@ -56,10 +97,11 @@ def survive(n_mutations):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's")
-def test_damaged_tables_are_refused_or_run_and_never_crash():
+@pytest.mark.parametrize("function", ["survive", "survive_with_row_tables"])
+def test_damaged_tables_are_refused_or_run_and_never_crash(function):
     code = (
-        "import resource; from tests.kernel.test_damage import survive;"
-        "resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31)); survive(12_000)"
+        f"import resource; from tests.kernel.test_damage import {function};"
+        f"resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31)); {function}(12_000)"
     )
     # Python's debug allocator aborts if the kernel writes past either end of its memory.
     done = subprocess.run([sys.executable, "-X", "dev", "-c", code], capture_output=True, text=True, timeout=300)

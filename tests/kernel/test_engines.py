@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.forests import random_rows, random_scorer
+from tests.forests import random_rows, random_scorer, random_tree, symmetric_tree
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.jit import host_isas
 from treelr_export.kernel.leaf_finder import leaf_finder
@@ -28,6 +28,8 @@ SHAPES = {
     "classes": dict(width=26),
     "a class a tree": dict(n_runs=5),
     "folds": dict(n_runs=3, width=3, sets=0.1),
+    "symmetric trees": dict(n_trees=90, n_leaves=255, make=symmetric_tree),
+    "small symmetric trees": dict(n_trees=90, n_leaves=15, n_runs=2, width=2, make=symmetric_tree),
 }
 every_isa = pytest.mark.parametrize("isa", host_isas(), ids=lambda isa: isa.name)
 
@@ -44,8 +46,18 @@ def test_every_engine_on_every_cpu_path_gives_the_evaluators_margins_exactly(see
     expected = evaluate.margins(scorer, rows.astype(float))
     for isa in host_isas():
         for engine in engines_of(tables):
-            scores = Kernel(forcing(tables, engine), dtype, isa).scores(rows)
-            np.testing.assert_array_equal(scores, expected, err_msg=f"{engine} on {isa.name}")
+            kernel = Kernel(forcing(tables, engine), dtype, isa)
+            for n_rows in (isa.vector_bytes, len(rows)):  # the block engine routes one word in its own way
+                scores = kernel.scores(rows[:n_rows])
+                np.testing.assert_array_equal(scores, expected[:n_rows], err_msg=f"{engine} on {isa.name}")
+
+
+def test_trees_that_repeat_a_few_tests_are_packed_as_full_symmetric_trees():
+    def parents(make):
+        tables = tables_of(random_scorer(0, n_trees=1, n_leaves=31, make=make), "float32")
+        return (fmt.TREES.section_of(tables, "steps") & 255).tolist()
+
+    assert parents(symmetric_tree) == [leaf & leaf - 1 for leaf in range(32)] != parents(random_tree)
 
 
 @every_isa

@@ -19,7 +19,7 @@ def check_row_tables(b: Builder, trees: Tables, rows: RowTables, require: Requir
         rows["n_registers"] <= MAX_REGISTERS,
         n_margins <= rows["n_registers"],
         ~has_steps | (trees_fit_steps & (rows["n_scores"] - 1 < rows["n_registers"])),
-        has_steps | n_margins.equals(trees["n_offsets"]),
+        has_steps | (n_margins.equals(trees["n_offsets"]) & rows["n_scores"].equals(0)),
         rows["n_term_weights"] >= rows["n_terms"] * n_margins * 2,
         rows.reads_x_itself | (trees["n_columns"] <= rows["n_columns"] + n_margins + 1),
         ~rows.reads_x_itself | (rows["n_columns"] | trees["n_offsets"]).equals(0),
@@ -35,8 +35,11 @@ def check_row_tables(b: Builder, trees: Tables, rows: RowTables, require: Requir
         n_stored.value += column["n_categories"]
         n_terms.value += column["n_terms"]
         require("columns", n_stored.value <= rows["n_text_ends"] + rows["n_keys"], n_terms.value <= rows["n_terms"])
+    n_written = b.variable(n_margins)
     with b.loop(0, rows["n_steps"]) as index:
-        _check_step(b, rows, rows.record("steps", index), require)
+        _check_step(b, rows, step := rows.record("steps", index), require)
+        n_written.value += step["n_outputs"]
+    require("link", n_written.value.equals(rows["n_registers"]))
 
 
 def _check_column(b: Builder, trees: Tables, rows: RowTables, column: Record, require: Require) -> None:
