@@ -1,5 +1,6 @@
 """The installed package on Windows, used as its users do. `.ci/run windows` runs this under wine."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
 from xgboost import XGBClassifier
 
-from treelr_export import Predictor, TreeLRError, to_onnx
+from treelr_export import Predictor, TreeLRError, kernel_library, to_onnx
 
 pytestmark = [pytest.mark.windows, pytest.mark.skipif(sys.platform != "win32", reason="see `.ci/run windows`")]
 
@@ -53,7 +54,7 @@ def exported(tmp_path_factory):
     X, new_rows = table.iloc[:, :3], clicks(1).iloc[:, :3]
     trees = XGBClassifier(n_estimators=60, max_depth=4, n_jobs=1).fit(X, table["click"])
     encoder = OneHotEncoder(handle_unknown="ignore").fit(trees.apply(X))
-    head = LogisticRegression(C=0.05).fit(encoder.transform(trees.apply(X)), table["click"])
+    head = LogisticRegression(max_iter=1000).fit(encoder.transform(trees.apply(X)), table["click"])
     folder.mkdir()
     assert (folder / "model.pkl").write_bytes(pickle.dumps((trees, encoder, head))) > 1 << 16  # past a pipe's buffer
     run(folder, "treelr-export", "model.pkl")
@@ -90,15 +91,15 @@ def test_a_file_that_crashes_its_library_gets_a_message(tmp_path):
 def test_the_predict_command_scores_a_table(exported):
     folder, X, expected = exported
     X.to_csv(folder / "rows.csv", index=False)
-    run(folder, "treelr-export", "predict", "model.onnx", "rows.csv", "-o", "scores.csv")
+    run(folder, "treelr-export", "predict", "model.onnx", "rows.csv", "-o", "scores.csv", "--score-empty-rows")
     assert_close(pd.read_csv(folder / "scores.csv").iloc[:, -1], expected[:, 1])
 
 
 def test_the_dll_runs_the_kernel_in_onnxruntime(exported):
     folder, X, expected = exported
-    run(folder, "treelr-export", "kernel", "-o", "lib")
+    library = os.environ.get("TREELR_TEST_DLL") or kernel_library()  # under wine, the one that Linux built
     stock, options = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
-    options.register_custom_ops_library(str(folder / "lib" / "treelr.dll"))
+    options.register_custom_ops_library(str(library))
     for settings, runs_the_kernel in ((stock, 0), (options, 1)):
         session = onnxruntime.InferenceSession(folder / "model.onnx", settings)
         probe = bytes.fromhex(session.get_modelmeta().custom_metadata_map["treelr.probe"])
@@ -112,8 +113,8 @@ def test_train_and_update_write_files_that_agree(tmp_path):
     for day in (0, 1):
         clicks(day).to_csv(tmp_path / f"day-{day}.csv", index=False)
     X, scores = clicks(2).drop(columns="click"), []
-    for command in (("train", "day-0.csv", "-o", "model.pkl"), ("update", "model.pkl", "day-1.csv")):
-        run(tmp_path, "treelr-export", *command, "--target", "click")
+    for command in (("train", "day-0.csv"), ("update", "model.pkl", "day-1.csv")):
+        run(tmp_path, "treelr-export", *command, "--target", "click", "-o", "model.pkl")
         scores.append(pickle.loads((tmp_path / "model.pkl").read_bytes()).predict_proba(X))
         assert_close(Predictor(tmp_path / "model.onnx").predict_proba(X), scores[-1])
     assert np.abs(scores[1] - scores[0]).max() > 1e-4
