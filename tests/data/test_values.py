@@ -98,7 +98,7 @@ def test_a_spelling_that_pandas_lost_is_refused_with_a_fix_that_works(cells, opt
     (tmp_path / "t.csv").write_text("\n".join(["c", *cells]))
     for dtype in (None, object, "category"):
         values = pd.read_csv(tmp_path / "t.csv").c
-        if values.dtype == "str" and "dtype" in options:  # this pandas kept the text
+        if pd.api.types.is_string_dtype(values) and "dtype" in options:  # this pandas kept the text
             assert read(values, cells) == cells
             continue
         with pytest.raises(TreeLRError, match=f"Column 'c' holds .* in row 1.*{fix}"):

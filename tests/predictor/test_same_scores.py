@@ -11,6 +11,7 @@ import pyarrow.csv
 import pytest
 from treelr_export.cli.main import run
 
+from tests.releases import has
 from treelr_export import Predictor, TreeLRClassifier, TreeLRError, TreeLRRegressor, to_onnx
 from treelr_export.batch import score_file
 from treelr_export.data.tables import open_table
@@ -30,7 +31,8 @@ LOST_BY_PANDAS = {"code": ["2", "02", "3"], "hex": ["0e123456", "0e654321", "123
 
 def containers(frame):
     yield frame
-    yield frame.iloc[:, ::-1].astype("category")
+    if has("pandas", "3") or not any(isinstance(dtype, pd.ArrowDtype) for dtype in frame.dtypes):  # pandas 2 may raise
+        yield frame.iloc[:, ::-1].astype("category")
     yield frame.to_dict("records")
     yield frame.to_dict("list")
     yield list(frame.itertuples())
@@ -65,7 +67,7 @@ def test_every_route_gives_the_scores_of_the_training_file(seed, lost, tmp_path,
     as_text = [
         *containers(pd.read_csv("rows.csv", dtype=str)),
         *containers(pd.read_csv("rows.csv", dtype=str, keep_default_na=False)),
-        pl.read_csv("rows.csv", infer_schema=False),
+        pl.read_csv("rows.csv", infer_schema_length=0),
     ]
     inferred = [*containers(pd.read_csv("rows.csv")), pl.read_csv("rows.csv"), pyarrow.csv.read_csv("rows.csv")]
     for scorer in (Predictor("m.onnx"), Predictor(plain), model):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 import skops.io
@@ -19,13 +20,14 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from treelr_export.cli.main import run
 
 from tests.readers.checking import boosted, forest, leaves, lgbm, numbers, xgb
+from tests.releases import needs
 from treelr_export import ParityError, Predictor, TreeLRError, to_onnx
 from treelr_export.readers.ensembles.common import major_minor
 from treelr_export.readers.facts import OpenQuestions
 from treelr_export.readers.files.models import load_models
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-from_1_8 = pytest.mark.skipif(major_minor(sklearn) < (1, 8), reason="needs scikit-learn 1.8")
+from_1_8 = needs("scikit-learn", "1.8")
 
 X, y = numbers()
 
@@ -133,3 +135,19 @@ def test_a_decision_threshold_over_boosted_trees_loads_without_trust(model, suff
     Path(f"m.{suffix}").write_bytes(pickle.dumps(model) if suffix == "pkl" else skops.io.dumps(model))
     labels = Predictor(to_onnx(f"m.{suffix}")).predict(X)
     assert np.array_equal(labels, model.predict(X)) and np.any(labels != model.predict_proba(X).argmax(axis=1))
+
+
+@pytest.mark.parametrize(("release", "policy"), [("1.7.2", "ignore"), ("1.8.0", "infrequent_if_exist")])
+def test_an_encoder_that_warns_treats_unknown_categories_as_its_release_did(release, policy):
+    rows = pd.DataFrame({"site": np.where(y, "rare", "common"), "slot": np.where(X[:, 0] > 0, "top", "side")})
+    rows.loc[::3, "site"] = "common"
+    new_rows = rows.assign(site="unknown")
+
+    def fitted(handle_unknown):
+        encoder = OneHotEncoder(handle_unknown=handle_unknown, max_categories=2, sparse_output=False)
+        return make_pipeline(encoder, boosted()).fit(rows, y)
+
+    expected = {name: fitted(name).predict_proba(new_rows)[:, 1] for name in ("ignore", "infrequent_if_exist")}
+    assert np.abs(expected["ignore"] - expected["infrequent_if_exist"]).max() > 0.01
+    model = load_models([pickled(fitted("warn"), release)])
+    assert_scores(to_onnx(model, new_rows, expect=expected[policy]), new_rows, expected[policy])

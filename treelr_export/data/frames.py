@@ -133,6 +133,8 @@ def table_of(X: Any) -> Table | None:
         # The public way makes a Series of each column, which costs more than scoring a small batch.
         array = getattr(X, "_get_column_array", lambda index: X.iloc[:, index].array)
         return Table(tuple(map(str, X.columns.tolist())), len(X), array)
+    if hasattr(X, "to_arrow") and not hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):  # polars before 1.3
+        X = X.to_arrow()
     if hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):
         import pyarrow as pa
 

@@ -38,7 +38,8 @@ class RowBlock:
         return self.rows - self.n_rows_above
 
     def filter(self, kept: Array) -> "RowBlock":
-        return replace(self, columns=[column.filter(kept) for column in self.columns], rows=self.rows[kept])
+        mask = pa.array(kept)
+        return replace(self, columns=[column.filter(mask) for column in self.columns], rows=self.rows[kept])
 
 
 @dataclass(frozen=True)

@@ -69,12 +69,14 @@ def _load_external_data(proto: ModelProto, name: str, folder: str | None) -> Non
     if folder is None:
         raise TreeLRError(f"{name} keeps its tensors in another file. Pass the path of the .onnx file instead.")
     from onnx.checker import ValidationError
-    from onnx.external_data_helper import load_external_data_for_tensor
+    from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
 
     try:
         for tensor in _tensors(proto):
             if tensor.data_location == TensorProto.EXTERNAL:
                 load_external_data_for_tensor(tensor, folder)
+                if ExternalDataInfo(tensor).length not in (None, 0, len(tensor.raw_data)):  # older onnx does not check
+                    raise ValueError("the data file is cut off")
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
     except (OSError, ValueError, ValidationError) as error:

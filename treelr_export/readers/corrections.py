@@ -115,6 +115,13 @@ def yeo_johnson(step: Any, x: Array, power: Any) -> Array:
         return np.where(x >= 0, above, -below)
 
 
+def unknown_policy(encoder: Any, release: tuple[int, ...]) -> str:
+    """What a OneHotEncoder does with an unknown category. Before 1.8, "warn" did not count it as infrequent."""
+    if encoder.handle_unknown != "warn":
+        return str(encoder.handle_unknown)
+    return "infrequent_if_exist" if release >= (1, 8) else "ignore"
+
+
 def _release(step: Any) -> tuple[int, ...]:
     return step.transform.release if isinstance(step.transform, TransformOfRelease) else major_minor(sklearn)
 

@@ -15,7 +15,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import MaxAbsScaler, PowerTransformer, StandardScaler
+from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, PowerTransformer, StandardScaler
 
 from treelr_export.errors import TreeLRError
 from treelr_export.readers import corrections
@@ -112,6 +112,8 @@ def _sklearn_changes(objects: Sequence[Any], oldest: Release) -> Iterator[Findin
     for item in objects:
         if (change := _rounding_change(item)) and _straddles("sklearn", oldest, change):
             corrections.correct_transform(item, oldest)
+        elif isinstance(item, OneHotEncoder) and _straddles("sklearn", oldest, (1, 8)):
+            item.handle_unknown = corrections.unknown_policy(item, oldest)
         elif isinstance(item, MaxAbsScaler):
             vars(item).setdefault("clip", False)  # added in 1.8
         elif isinstance(item, ColumnTransformer) and hasattr(item, "transformers_") and oldest < (1, 7):

@@ -38,7 +38,7 @@ def _sample(target_column: TargetColumn) -> Ints:
 def _score_alone(column: pd.Series, y: Array, is_test: Array, is_class: bool) -> float:
     """The mean recall of the classes; for regression, the fraction of the absolute error that the column removes."""
     if column.dtype.kind in "fiub":
-        x = column.astype(np.float64).rank().fillna(-len(y)).to_numpy()
+        x = pd.Series(column.to_numpy(np.float64, na_value=np.nan)).rank().fillna(-len(y)).to_numpy()
     else:
         codes = pd.factorize(column)[0] + 1
         counts = np.bincount(codes[~is_test], minlength=codes.max() + 1)

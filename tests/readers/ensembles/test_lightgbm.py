@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from tests.readers.ensembles.checking import assert_exact, assert_same_as_user
+from tests.releases import needs
 from tests.strategies import estimator, fitted, frame, numbers, target
 from treelr_export.errors import TreeLRError
 from treelr_export.readers.ensembles import read_ensemble
@@ -66,11 +67,15 @@ def test_other_kinds_of_model_are_exact():
     for model in (
         ranker,
         fitted("LGBM", X, 3, objective="multiclassova", sigmoid=2),
-        fitted("LGBM", X, objective="multiclass", num_class=2),
         fitted("LGBM", X, objective="cross_entropy"),
         fitted("LGBM", X, None, objective=squared_error),
     ):
         assert_same_as_user(model, X)
+
+
+@needs("lightgbm", "4.5")  # earlier, its predict_proba gives the wrong shape
+def test_a_softmax_over_two_classes_is_exact():
+    assert_same_as_user(fitted("LGBM", X, objective="multiclass", num_class=2), X)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 from tests.readers.checking import boosted, check, forest, leaves, lgbm, numbers, with_holes, xgb
+from tests.releases import needs
 from treelr_export.errors import TreeLRError
 from treelr_export.export.parity.edge_rows import edge_rows
 from treelr_export.predictor import Predictor
@@ -154,8 +155,8 @@ def test_text_classes_are_the_labels():
         (forest(), "sigmoid", 3),
         (boosted(loss="exponential"), "sigmoid", 2),
         (AdaBoostClassifier(n_estimators=4, random_state=0), "sigmoid", 3),
-        (boosted(), "temperature", 2),
-        (xgb(), "temperature", 3),
+        pytest.param(boosted(), "temperature", 2, marks=needs("scikit-learn", "1.8")),
+        pytest.param(xgb(), "temperature", 3, marks=needs("scikit-learn", "1.8")),
     ],
     ids=lambda value: str(value).partition("(")[0],
 )

@@ -10,6 +10,7 @@ from scipy.special import expit
 from scipy.stats import norm
 
 from tests import strategies
+from tests.releases import needs
 from tests.training.online.plain_learner import STEP_SIZES, PlainLearner, examples, link
 from tests.training.online.streams import Exportable, clicks, three_classes, trained
 from treelr_export.data.frames import to_rows
@@ -225,6 +226,7 @@ def test_models_and_settings_that_cannot_be_learned_are_named():
 
 @pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
 @pytest.mark.parametrize("name", ["model", "updated"])
+@needs("numpy", "2")  # which wrote the pickles
 def test_a_state_of_format_version_1_is_migrated_and_saved_as_version_2(name):
     stored = (Path(__file__).parents[2] / "stored" / "version-1" / f"{name}.pkl").read_bytes()
     saved = pickle.dumps(pickle.loads(stored).online_)

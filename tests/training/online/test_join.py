@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from treelr_export.cli.main import run
 
+from tests.releases import needs
 from treelr_export.errors import TreeLRError
 from treelr_export.training.online import carried
 from treelr_export.training.online.event_logs import window_microseconds
@@ -144,6 +145,7 @@ def test_each_spelling_of_a_window():
         assert [window_microseconds(window) for window in windows] == [seconds * 1e6] * len(windows)
 
 
+@needs("pyarrow", "21")  # to write string views to Parquet
 def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatch):
     monkeypatch.setattr(carried, "_BUCKET_ROWS", 2)
     numbers, words = [1, None, 3, 4, 5], ["b", None, "", "a", "NA"]

@@ -7,11 +7,14 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+import sklearn
 from scipy import sparse
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
 from treelr_export._format import counted
 from treelr_export.model.arrays import Array, Bools, Floats, Ints
+from treelr_export.readers.corrections import unknown_policy
+from treelr_export.readers.ensembles.common import major_minor
 from treelr_export.readers.pipeline.derived import Number, find_keys
 from treelr_export.readers.pipeline.introspect import name_of
 from treelr_export.readers.pipeline.symbolic import (
@@ -110,7 +113,7 @@ def _codes(encoder: Encoder, column: int, n_categories: int) -> tuple[Ints, int 
 def _one_hot(encoder: OneHotEncoder, column: int) -> sparse.csr_array:
     codes, rare = _codes(encoder, column, len(encoder.categories_[column]))
     width = int(codes.max()) + 1
-    to_rare = rare is not None and encoder.handle_unknown in ("infrequent_if_exist", "warn")
+    to_rare = unknown_policy(encoder, major_minor(sklearn)) == "infrequent_if_exist"
     codes = np.append(codes, rare if rare is not None and to_rare else -1)
     if encoder.drop_idx_ is not None and encoder.drop_idx_[column] is not None:
         dropped = codes[encoder.drop_idx_[column]]
