@@ -94,3 +94,14 @@ def test_arrays_need_no_table_library():
         "sys.exit(bool({'pandas', 'pyarrow', 'scipy', 'sklearn'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_table_that_would_be_read_by_position_for_its_age_is_refused():
+    class OldTable(list):
+        def to_arrow(self):
+            return pa.table({"b": [2.0], "a": [1.0]})
+
+    table = OldTable([[2.0, 1.0]])
+    with pytest.raises(TreeLRError, match=r"Pass its to_arrow\(\)"):
+        to_rows(table, names=["a", "b"])
+    assert to_rows(table.to_arrow(), names=["a", "b"]).numbers.tolist() == [[1.0, 2.0]]

@@ -67,7 +67,7 @@ def test_every_route_gives_the_scores_of_the_training_file(seed, lost, tmp_path,
     as_text = [
         *containers(pd.read_csv("rows.csv", dtype=str)),
         *containers(pd.read_csv("rows.csv", dtype=str, keep_default_na=False)),
-        pl.read_csv("rows.csv", infer_schema_length=0),
+        pl.read_csv("rows.csv", infer_schema=False),
     ]
     inferred = [*containers(pd.read_csv("rows.csv")), pl.read_csv("rows.csv"), pyarrow.csv.read_csv("rows.csv")]
     for scorer in (Predictor("m.onnx"), Predictor(plain), model):

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 from treelr_export.cli.main import run
 
-from tests.releases import needs
 from treelr_export import Predictor, to_onnx, verify
 from treelr_export.data.frames import to_rows
 from treelr_export.graph.metadata import Signature, load_model
@@ -28,7 +27,6 @@ COLUMNS = {
 }
 SCORES = {**ROWS, **MORE_ROWS, **DRIFTED_ROWS}
 
-reads_pickles = needs("scikit-learn", "1.9")  # which wrote them, with NumPy 2
 pytestmark = pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
 
 
@@ -47,7 +45,6 @@ def test_a_stored_graph_runs_on_every_engine(name):
 
 
 @pytest.mark.parametrize("name", COLUMNS)
-@reads_pickles
 def test_a_stored_model_scores_and_exports_as_it_did(name):
     path = FOLDER / f"{name}.pkl"
     for model in (pickle.loads(path.read_bytes()), load_models([path]), Predictor(to_onnx(path))):
@@ -55,13 +52,11 @@ def test_a_stored_model_scores_and_exports_as_it_did(name):
 
 
 @pytest.mark.parametrize("name", COLUMNS)
-@reads_pickles
 def test_a_stored_graph_verifies_against_its_stored_model(name):
     assert verify(FOLDER / f"{name}.pkl", FOLDER / f"{name}.onnx").worst_error < 1e-5
 
 
 @pytest.mark.parametrize("name", ["updated", "placeholder"])
-@reads_pickles
 def test_a_stored_model_goes_on_learning_as_it_would_have(name, tmp_path):
     output = tmp_path / "again.pkl"
     assert (

@@ -92,7 +92,7 @@ def test_the_predict_command_scores_a_table(exported):
     folder, X, expected = exported
     X.to_csv(folder / "rows.csv", index=False)
     run(folder, "treelr-export", "predict", "model.onnx", "rows.csv", "-o", "scores.csv", "--score-empty-rows")
-    assert_close(pd.read_csv(folder / "scores.csv").iloc[:, -1], expected[:, 1])
+    assert_close(pd.read_csv(folder / "scores.csv")["probability_1"], expected[:, 1])
 
 
 def test_the_dll_runs_the_kernel_in_onnxruntime(exported):

@@ -127,15 +127,22 @@ def _is_pandas(X: object) -> bool:
     return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
 
 
+def is_arrow_table(X: object) -> bool:
+    """A table with the Arrow interface. One too old for it is refused, since as an array it would lose its names."""
+    if hasattr(X, "dtype"):
+        return False
+    if not hasattr(X, "__arrow_c_stream__") and hasattr(X, "to_arrow"):
+        raise TreeLRError("The table lacks Arrow's stream interface, as in polars before 1.3. Pass its to_arrow().")
+    return hasattr(X, "__arrow_c_stream__")
+
+
 def table_of(X: Any) -> Table | None:
     """None if `X` is not a table of named columns."""
     if _is_pandas(X):
         # The public way makes a Series of each column, which costs more than scoring a small batch.
         array = getattr(X, "_get_column_array", lambda index: X.iloc[:, index].array)
         return Table(tuple(map(str, X.columns.tolist())), len(X), array)
-    if hasattr(X, "to_arrow") and not hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):  # polars before 1.3
-        X = X.to_arrow()
-    if hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):
+    if is_arrow_table(X):
         import pyarrow as pa
 
         try:

@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from treelr_export.data.column_names import listed
-from treelr_export.data.frames import is_sparse, to_rows
+from treelr_export.data.frames import is_arrow_table, is_sparse, to_rows
 from treelr_export.model.arrays import Array, Floats, Ints
 from treelr_export.model.categories import KnownCategories
 from treelr_export.model.columns import UNSEEN, Column
@@ -28,7 +28,7 @@ def as_frame(X: object) -> pd.DataFrame | None:
     """A pandas, polars or Arrow table as a pandas frame that keeps integers exact; None for anything else."""
     if isinstance(X, pd.DataFrame):
         return X
-    if hasattr(X, "__arrow_c_stream__") and not hasattr(X, "dtype"):
+    if is_arrow_table(X):
         return pa.table(X).to_pandas(
             types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_integer(kind) else None
         )

@@ -97,7 +97,7 @@ def _restrict(node: dict[str, Any]) -> None:
         if dotted in allowlist.CLASSES:
             return
     elif loader in ("FunctionNode", "TypeNode") and "content" not in node:
-        if dotted in allowlist.VALUES:
+        if ".".join(allowlist.current_name(module, name)) in allowlist.VALUES:
             return
     elif dotted in _TYPES_BY_LOADER.get(loader, ()):
         return

@@ -62,7 +62,7 @@ def scaler_transform(step: BaseEstimator, table: SymbolicTable) -> MonotoneTrans
         case preprocessing.MinMaxScaler():
             monotone = MonotoneTransform(
                 name,
-                lambda x, j: np.add(np.multiply(x, step.scale_[j], out=x), step.min_[j], out=x),
+                lambda x, j: np.add(np.multiply(x, step.scale_[[j]], out=x), step.min_[[j]], out=x),
                 lambda j: ClippedLinear(float(step.scale_[j]), float(step.min_[j])),
             )
             return _clipped(monotone, *step.feature_range) if step.clip else monotone
@@ -110,15 +110,16 @@ def _within_domain(column: Number, domain_min: float) -> Number:
 
 def _center_and_scale(name: str, center: Array | None, scale: Array | None, table: SymbolicTable) -> MonotoneTransform:
     def apply(x: Array, j: int) -> Array:
+        column = slice(j, j + 1)  # as in scikit-learn, an array: NumPy 1 would round a scalar to the type of x
         if center is not None:
-            x -= center[j]
+            x -= center[column]
         if scale is not None and table.sparse:
             # On sparse rows scikit-learn multiplies, which rounds differently. A value that underflows stays stored.
             smallest = np.sign(x) * np.finfo(x.dtype).smallest_subnormal
-            x *= 1 / scale[j]
+            x *= 1 / scale[column]
             x = np.where(x == 0, smallest, x)
         elif scale is not None:
-            x /= scale[j]
+            x /= scale[column]
         return x
 
     def line(j: int) -> ClippedLinear:
