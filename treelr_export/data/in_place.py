@@ -58,7 +58,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 
 def arrow_batches(X: Any) -> Iterator[tuple[int, int]]:
     """For each batch, the address of its schema and array, valid until the next, and its number of rows."""
-    capsule, batch = X.__arrow_c_stream__(), _Batch()
+    capsule, batch = X.__arrow_c_stream__(None), _Batch()
     address = _capsule_pointer(capsule, b"arrow_array_stream")
     stream, schema = _Stream.from_address(address), ctypes.addressof(batch)
     array = schema + _Batch.length.offset
