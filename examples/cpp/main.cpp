@@ -18,18 +18,21 @@ using Clock = std::chrono::steady_clock;
 
 constexpr const char* kUsage =
     "Usage: score MODEL.onnx ROWS.tsv [--output SCORES.tsv] [--kernel LIBRARY] [--batch 1,16] [--threads 1]\n"
-    "             [--seconds 1] [--swaps 0]\n"
+    "             [--seconds 1] [--swaps 0] [--ids text]\n"
+    "With --ids int it supplies the columns of X_int as integers.\n"
     "With --swaps N it keeps scoring until it has swapped in N new versions of MODEL.onnx.";
 constexpr std::size_t kMaxSamples = 1'000'000;  // a thread
 
 std::map<std::string, std::string> parse_options(int argc, char** argv) {
   std::map<std::string, std::string> options = {{"--output", ""},   {"--kernel", ""},   {"--batch", "1"},
-                                                {"--threads", "1"}, {"--seconds", "1"}, {"--swaps", "0"}};
+                                                {"--threads", "1"}, {"--seconds", "1"}, {"--swaps", "0"},
+                                                {"--ids", "text"}};
   if (argc < 3 || argc % 2 == 0) throw std::invalid_argument(kUsage);
   for (int at = 3; at < argc; at += 2) {
     if (!options.count(argv[at])) throw std::invalid_argument(kUsage);
     options[argv[at]] = argv[at + 1];
   }
+  if (options["--ids"] != "text" && options["--ids"] != "int") throw std::invalid_argument(kUsage);
   return options;
 }
 
@@ -103,6 +106,7 @@ void run(int argc, char** argv) {
   auto seen = fs::last_write_time(model);
   treelr::Options settings;
   settings.kernel_library = options["--kernel"];
+  settings.int_ids = options["--ids"] == "int";
   treelr::Scorer scorer(model, settings);
   describe("loaded", *scorer.info());
   const auto records = read_records(argv[2], scorer.layout());

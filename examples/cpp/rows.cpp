@@ -33,6 +33,14 @@ double number(const std::string& cell, const std::string& name) {
   return value;
 }
 
+std::int64_t id(const std::string& cell, const std::string& name) {
+  const auto value = treelr::integer_id(cell);
+  if (value == treelr::kUnseenId) {
+    throw std::runtime_error("Column '" + name + "' holds '" + cell + "', which is not an integer ID. Use --ids text");
+  }
+  return value;
+}
+
 }  // namespace
 
 std::vector<treelr::Record> read_records(const std::filesystem::path& path, const treelr::Layout& layout) {
@@ -40,9 +48,10 @@ std::vector<treelr::Record> read_records(const std::filesystem::path& path, cons
   std::string line;
   if (!std::getline(file, line)) throw std::runtime_error("Cannot read " + path.string());
   const auto header = split(line);
-  std::map<std::string, std::size_t> numbers, text;
+  std::map<std::string, std::size_t> numbers, text, ids;
   for (const auto& name : layout.numbers) numbers[name] = place_of(name, header);
   for (const auto& name : layout.text) text[name] = place_of(name, header);
+  for (const auto& name : layout.ids) ids[name] = place_of(name, header);
 
   std::vector<treelr::Record> records;
   while (std::getline(file, line)) {
@@ -55,6 +64,7 @@ std::vector<treelr::Record> read_records(const std::filesystem::path& path, cons
       if (!cells[place].empty()) record.numbers[name] = number(cells[place], name);
     }
     for (const auto& [name, place] : text) record.text[name] = cells[place];
+    for (const auto& [name, place] : ids) record.ids[name] = id(cells[place], name);
   }
   if (records.empty()) throw std::runtime_error(path.string() + " holds no rows");
   return records;

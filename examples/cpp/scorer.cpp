@@ -3,19 +3,23 @@
 #include <onnxruntime_cxx_api.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
-#include <cstdint>
 #include <fstream>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 #include <stdexcept>
+#include <unordered_map>
+#include <utility>
 
 namespace treelr {
 namespace {
 
 using nlohmann::json;
 using Names = std::vector<std::string>;
+using TextCells = std::map<std::size_t, std::string>;  // by index in X_text
 
 constexpr int kFormatVersion = 2, kGoldenVersion = 1;
 
@@ -48,20 +52,87 @@ Ort::Session open_session(const std::string& bytes, const Ort::SessionOptions& o
   return Ort::Session(environment(), bytes.data(), bytes.size(), options);
 }
 
-// Where each of the model's columns stands among the service's.
-std::vector<std::size_t> places(const Names& wanted, const Names& supplied, const std::string& kind) {
-  std::vector<std::size_t> result;
-  for (const auto& name : wanted) {
-    const auto found = std::find(supplied.begin(), supplied.end(), name);
-    if (found == supplied.end()) {
-      throw std::runtime_error("The model needs the " + kind + " column '" + name + "', which the service lacks");
+// Where one input's columns stand among the service's: of the input's own kind, or of the other kind of category.
+struct Input {
+  struct Column {
+    std::size_t position, supplied;
+  };
+  Names names;
+  std::vector<Column> copied, converted;
+  bool as_supplied = false;  // whether the service's array is the input as it stands
+
+  Input() = default;
+  Input(Names wanted, const Names& same_kind, const Names& other_kind, const std::string& kind)
+      : names(std::move(wanted)), as_supplied(names == same_kind) {
+    const auto same = positions(same_kind), other = positions(other_kind);
+    for (std::size_t position = 0; position < names.size(); ++position) {
+      const std::string& name = names[position];
+      if (same.count(name) && other.count(name)) {
+        throw std::invalid_argument("The layout has the column '" + name + "' in both text and ids. Keep one");
+      } else if (same.count(name)) {
+        copied.push_back({position, same.at(name)});
+      } else if (other.count(name)) {
+        converted.push_back({position, other.at(name)});
+      } else {
+        throw std::runtime_error("The model needs the " + kind + " column '" + name + "', which the service lacks");
+      }
     }
-    result.push_back(found - supplied.begin());
   }
+
+  static std::unordered_map<std::string, std::size_t> positions(const Names& names) {
+    std::unordered_map<std::string, std::size_t> result;
+    for (std::size_t position = 0; position < names.size(); ++position) result.emplace(names[position], position);
+    return result;
+  }
+};
+
+// Writes `convert` of some of a service's columns into a matrix of `width` columns.
+template <typename From, typename To, typename Convert>
+void gather(const std::vector<From>& from, const std::vector<Input::Column>& columns, std::size_t rows, To* to,
+            std::size_t width, Convert convert) {
+  if (columns.empty()) return;
+  const std::size_t stride = from.size() / rows;
+  for (const From* row = from.data(); rows--; row += stride, to += width) {
+    for (const auto column : columns) to[column.position] = convert(row[column.supplied]);
+  }
+}
+
+// Each thread has one array of each type, which only grows.
+template <typename Cell>
+Cell* scratch(std::size_t size) {
+  thread_local std::vector<Cell> cells(1);
+  if (cells.size() < size) cells.resize(size);
+  return cells.data();
+}
+
+// The categories that a service with integer IDs cannot supply, which may be a few such as "other". If most are like
+// that, or one is a number in another spelling, then its IDs would pass for unseen.
+std::set<std::string> text_only_categories(const std::string& name, const Names& categories) {
+  const auto refuse = [&](const std::string& category) {
+    throw std::runtime_error("The service supplies '" + name + "' as integers, but the model has categories such as '" +
+                             category + "'. Supply the column as text, or train on the integers");
+  };
+  std::set<std::string> result;
+  for (const auto& category : categories) {
+    if (integer_id(category) != kUnseenId) continue;
+    const bool has_digit = category.find_first_of("0123456789") != category.npos;
+    if (has_digit && category.find_first_not_of("0123456789+-.eE ") == category.npos) refuse(category);
+    result.insert(category);
+  }
+  if (result.size() * 2 > categories.size()) refuse(*result.begin());
   return result;
 }
 
 }  // namespace
+
+std::int64_t integer_id(std::string_view text) {
+  if (text.empty()) return kMissingId;
+  std::int64_t id = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id);
+  if (error != std::errc() || end != text.data() + text.size()) return kUnseenId;
+  const bool leading_zero = text.size() > 1 && text[text[0] == '-'] == '0';
+  return leading_zero || id == kMissingId ? kUnseenId : id;
+}
 
 void append_by_name(const Record& record, const Layout& layout, Batch& batch) {
   for (const auto& name : layout.numbers) {
@@ -71,6 +142,10 @@ void append_by_name(const Record& record, const Layout& layout, Batch& batch) {
   for (const auto& name : layout.text) {
     const auto cell = record.text.find(name);
     batch.text.push_back(cell == record.text.end() ? "" : cell->second);
+  }
+  for (const auto& name : layout.ids) {
+    const auto cell = record.ids.find(name);
+    batch.ids.push_back(cell == record.ids.end() ? kMissingId : cell->second);
   }
   ++batch.rows;
 }
@@ -83,10 +158,23 @@ class Scorer::Model {
     if (format.is_null()) throw std::runtime_error(path.string() + " was not written by treelr-export");
     if (format.at("version") > kFormatVersion) throw std::runtime_error("The model's format is newer than this code");
 
-    const Layout own{inputs.at("X").get<Names>(), inputs.value("X_text", Names{})};
-    layout = options.layout.value_or(own);
-    numbers_ = places(own.numbers, layout.numbers, "numeric");
-    text_ = places(own.text, layout.text, "text");
+    const Names numbers = inputs.at("X"), text = inputs.value("X_text", Names{}), ids = inputs.value("X_int", Names{});
+    if (options.layout) {
+      layout = *options.layout;
+    } else if (options.int_ids) {
+      layout = {numbers, text, ids};
+    } else {  // in the source model's order, so that --int-ids does not change it
+      layout.numbers = numbers;
+      const auto numeric = Input::positions(numbers);
+      for (const std::string name : format.at("columns")) {
+        if (!numeric.count(name)) layout.text.push_back(name);
+      }
+    }
+    numbers_ = Input(numbers, layout.numbers, {}, "numeric");
+    text_ = Input(text, layout.text, layout.ids, "text");
+    ids_ = Input(ids, layout.ids, layout.text, "ID");
+    if (!text.empty()) input_names_.push_back("X_text");
+    if (!ids.empty()) input_names_.push_back("X_int");
     float64_ = session_.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetElementType() ==
                ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE;
 
@@ -96,61 +184,97 @@ class Scorer::Model {
       info->classes.push_back(label.is_string() ? label.get<std::string>() : label.dump());
     }
     info->width = session_.GetOutputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape().at(1);
-    info->golden_rows = check_golden_rows(options.append);
+    info->golden_rows = check_golden_rows(options.append, text_only_columns());
   }
 
-  std::vector<float> score(const Batch& batch) const {
+  // `replaced` is written over X_text.
+  std::vector<float> score(const Batch& batch, const TextCells& replaced = {}) const {
     if (batch.numbers.size() != batch.rows * layout.numbers.size() ||
-        batch.text.size() != batch.rows * layout.text.size()) {
+        batch.text.size() != batch.rows * layout.text.size() || batch.ids.size() != batch.rows * layout.ids.size()) {
       throw std::invalid_argument("The batch does not hold one value for each row and column of the layout");
     }
     if (batch.rows == 0) return {};
-    return float64_ ? run<double>(batch) : run<float>(batch);
+    Ort::Value inputs[] = {float64_ ? number_tensor<double>(batch) : number_tensor<float>(batch), Ort::Value(nullptr),
+                           Ort::Value(nullptr)};
+    if (!text_.names.empty()) inputs[1] = text_tensor(batch);
+    if (!ids_.names.empty()) inputs[input_names_.size() - 1] = id_tensor(batch);
+    for (const auto& [index, text] : replaced) set_text(inputs[1], index, text);
+    std::vector<float> scores(batch.rows * info->width);
+    Ort::Value output = view(scores.data(), batch.rows, info->width);
+    const char* output_name = info->classes.empty() ? "prediction" : "probabilities";
+    session_.Run(run_options_, input_names_.data(), inputs, input_names_.size(), &output_name, &output, 1);
+    return scores;
   }
 
   Layout layout;
   const std::shared_ptr<ModelInfo> info = std::make_shared<ModelInfo>();
 
  private:
+  template <typename Cell>
+  Ort::Value view(const Cell* cells, std::size_t rows, std::size_t width) const {
+    const std::int64_t shape[] = {static_cast<std::int64_t>(rows), static_cast<std::int64_t>(width)};
+    return Ort::Value::CreateTensor<Cell>(memory_, const_cast<Cell*>(cells), rows * width, shape, 2);
+  }
+
   template <typename Number>
-  std::vector<float> run(const Batch& batch) const {
-    std::vector<Number> numbers(batch.rows * numbers_.size());
-    auto* cell = numbers.data();
-    for (std::size_t row = 0; row < batch.rows; ++row) {
-      const double* supplied = batch.numbers.data() + row * layout.numbers.size();
-      for (const auto place : numbers_) *cell++ = static_cast<Number>(supplied[place]);
+  Ort::Value number_tensor(const Batch& batch) const {
+    const std::size_t width = numbers_.names.size();
+    if (float64_ && numbers_.as_supplied && width) return view(batch.numbers.data(), batch.rows, width);
+    auto* cells = scratch<Number>(batch.rows * width);
+    const auto rounded = [](double number) { return static_cast<Number>(number); };
+    if (numbers_.as_supplied) {
+      std::transform(batch.numbers.begin(), batch.numbers.end(), cells, rounded);
+    } else {
+      gather(batch.numbers, numbers_.copied, batch.rows, cells, width, rounded);
     }
-    std::vector<float> scores(batch.rows * info->width);
-    Ort::Value inputs[] = {view(numbers, batch.rows), text_.empty() ? Ort::Value(nullptr) : text_tensor(batch)};
-    Ort::Value output = view(scores, batch.rows);
-    const char* input_names[] = {"X", "X_text"};
-    const char* output_name = info->classes.empty() ? "prediction" : "probabilities";
-    session_.Run(Ort::RunOptions(nullptr), input_names, inputs, text_.empty() ? 1 : 2, &output_name, &output, 1);
-    return scores;
+    return view(cells, batch.rows, width);
   }
 
-  template <typename Number>
-  Ort::Value view(std::vector<Number>& cells, std::size_t rows) const {
-    const std::int64_t shape[] = {static_cast<std::int64_t>(rows), static_cast<std::int64_t>(cells.size() / rows)};
-    return Ort::Value::CreateTensor<Number>(memory_, cells.data(), cells.size(), shape, 2);
+  Ort::Value id_tensor(const Batch& batch) const {
+    const std::size_t width = ids_.names.size();
+    if (ids_.as_supplied) return view(batch.ids.data(), batch.rows, width);
+    auto* cells = scratch<std::int64_t>(batch.rows * width);
+    gather(batch.ids, ids_.copied, batch.rows, cells, width, [](std::int64_t id) { return id; });
+    gather(batch.text, ids_.converted, batch.rows, cells, width, integer_id);
+    return view(cells, batch.rows, width);
   }
 
+  // FillStringTensor checks the tensor once for all cells, but it ends each at a NUL, which the total length shows.
   Ort::Value text_tensor(const Batch& batch) const {
-    const std::int64_t shape[] = {static_cast<std::int64_t>(batch.rows), static_cast<std::int64_t>(text_.size())};
-    Ort::AllocatorWithDefaultOptions allocator;
-    auto tensor = Ort::Value::CreateTensor(allocator, shape, 2, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING);
-    for (std::size_t row = 0, index = 0; row < batch.rows; ++row) {
-      for (const auto place : text_) {
-        const std::string& label = batch.text[row * layout.text.size() + place];
-        std::copy(label.begin(), label.end(), tensor.GetResizedStringTensorElementBuffer(index++, label.size()));
+    constexpr std::size_t kIdBytes = sizeof "-9223372036854775807";
+    const std::size_t width = text_.names.size();
+    auto* cells = scratch<const char*>(batch.rows * width);
+    char* digits = scratch<char>(batch.rows * text_.converted.size() * kIdBytes);
+    std::size_t n_bytes = 0;
+    gather(batch.text, text_.copied, batch.rows, cells, width, [&](const std::string& text) {
+      n_bytes += text.size();
+      return text.c_str();
+    });
+    gather(batch.ids, text_.converted, batch.rows, cells, width, [&](std::int64_t id) {
+      char* end = id == kMissingId ? digits : std::to_chars(digits, digits + kIdBytes, id).ptr;
+      *end = '\0';
+      n_bytes += end - digits;
+      return std::exchange(digits, end + 1);
+    });
+    const std::int64_t shape[] = {static_cast<std::int64_t>(batch.rows), static_cast<std::int64_t>(width)};
+    auto tensor = Ort::Value::CreateTensor(allocator_, shape, 2, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING);
+    tensor.FillStringTensor(cells, batch.rows * width);
+    if (tensor.GetStringTensorDataLength() != n_bytes) {
+      for (std::size_t row = 0; row < batch.rows; ++row) {
+        for (const auto column : text_.copied) {
+          set_text(tensor, row * width + column.position, batch.text[row * layout.text.size() + column.supplied]);
+        }
       }
     }
     return tensor;
   }
 
+  static void set_text(Ort::Value& tensor, std::size_t index, const std::string& text) {
+    std::copy(text.begin(), text.end(), tensor.GetResizedStringTensorElementBuffer(index, text.size()));
+  }
+
   std::string metadata(const char* key) const {
-    Ort::AllocatorWithDefaultOptions allocator;
-    const auto value = session_.GetModelMetadata().LookupCustomMetadataMapAllocated(key, allocator);
+    const auto value = session_.GetModelMetadata().LookupCustomMetadataMapAllocated(key, allocator_);
     return value ? value.get() : "";
   }
 
@@ -169,26 +293,50 @@ class Scorer::Model {
     }
     auto probe = open_session(bytes, options_);
     const char* name = "kernel";
-    return *probe.Run(Ort::RunOptions(nullptr), nullptr, nullptr, 0, &name, 1).at(0).GetTensorData<float>() == 1;
+    return *probe.Run(run_options_, nullptr, nullptr, 0, &name, 1).at(0).GetTensorData<float>() == 1;
   }
 
-  std::size_t check_golden_rows(const Append& append) const {
+  using TextOnly = std::map<std::size_t, std::set<std::string>>;  // by position in X_text
+
+  TextOnly text_only_columns() const {
+    TextOnly result;
+    const json categories = text_.converted.empty() ? json() : metadata_json("treelr.categories");
+    for (const auto column : text_.converted) {
+      const std::string& name = text_.names[column.position];
+      if (categories.contains(name)) result[column.position] = text_only_categories(name, categories.at(name));
+    }
+    return result;
+  }
+
+  // A category that the service cannot supply goes through its code as unseen, and is put back afterwards.
+  std::size_t check_golden_rows(const Append& append, const TextOnly& text_only) const {
     const json golden = metadata_json("treelr.golden");
     if (golden.is_null()) return 0;
     if (golden.at("version") > kGoldenVersion) throw std::runtime_error("The golden rows are newer than this code");
     const json& rows = golden.at("rows");
+    const auto id_columns = Input::positions(layout.ids);
+    std::map<std::string, json> cells;
     Record record;
     Batch batch;
-    for (const json& row : rows) {  // each holds the values that differ from the row before
-      for (const auto& [name, cell] : row.at("set").items()) {
+    TextCells replaced;
+    for (std::size_t index = 0; index < rows.size(); ++index) {
+      for (const auto& [name, cell] : rows[index].at("set").items()) {  // the values that differ from the row before
+        cells[name] = cell;
         record.numbers.erase(name);
         record.text.erase(name);
+        record.ids.erase(name);
         if (cell.is_number()) record.numbers[name] = cell.get<double>();
-        if (cell.is_string()) record.text[name] = cell.get<std::string>();
+        if (cell.is_string() && id_columns.count(name)) record.ids[name] = integer_id(cell.get<std::string>());
+        if (cell.is_string() && !id_columns.count(name)) record.text[name] = cell.get<std::string>();
       }
       append(record, layout, batch);
+      for (const auto& [position, categories] : text_only) {
+        const json& cell = cells[text_.names[position]];
+        if (cell.is_string() && categories.count(cell)) replaced[index * text_.names.size() + position] = cell;
+      }
     }
-    const std::vector<float> scores = score(batch);
+    if (batch.rows != rows.size()) throw std::invalid_argument("options.append must add one row to the batch");
+    const std::vector<float> scores = score(batch, replaced);
     for (std::size_t index = 0; index < rows.size(); ++index) {
       const json& row = rows[index];
       const double found = scores.at(index * info->width + row.at("output").get<std::size_t>());
@@ -204,7 +352,10 @@ class Scorer::Model {
   Ort::SessionOptions options_;  // holds the kernel library, so it must outlive the session
   mutable Ort::Session session_;
   Ort::MemoryInfo memory_ = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-  std::vector<std::size_t> numbers_, text_;
+  OrtAllocator* allocator_ = Ort::AllocatorWithDefaultOptions();
+  Ort::RunOptions run_options_;  // without any, onnxruntime makes its own on each call
+  Input numbers_, text_, ids_;
+  std::vector<const char*> input_names_ = {"X"};
   bool float64_ = false;
 };
 

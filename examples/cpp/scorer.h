@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -9,26 +10,36 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace treelr {
 
+constexpr std::int64_t kMissingId = INT64_MIN;
+constexpr std::int64_t kUnseenId = INT64_MIN + 1;  // no category has this value
+
+// The ID that a text spells as std::to_string would. "" is kMissingId, and any other text, such as "007", kUnseenId.
+std::int64_t integer_id(std::string_view text);
+
 // The columns that a service supplies, in its own order. Each model takes the ones it needs by name.
 struct Layout {
   std::vector<std::string> numbers, text;
+  std::vector<std::string> ids = {};  // categories supplied as integers, whichever way the model takes them
 };
 
-// Rows in the service's layout, one after another. NaN and "" are missing. Text is UTF-8.
+// Rows in the service's layout, one after another. NaN, "" and kMissingId are missing. Text is UTF-8.
 struct Batch {
   std::size_t rows = 0;
   std::vector<double> numbers;
   std::vector<std::string> text;
+  std::vector<std::int64_t> ids = {};
 };
 
 // One row by column name. A column that is not there is missing.
 struct Record {
   std::map<std::string, double> numbers;
   std::map<std::string, std::string> text;
+  std::map<std::string, std::int64_t> ids = {};
 };
 
 // Adds one row to a batch. The golden rows go through it, so it should be the code that requests go through.
@@ -40,6 +51,7 @@ struct Options {
   std::optional<Layout> layout;          // by default, the first model's columns
   Append append = append_by_name;
   int threads_per_call = 1;
+  bool int_ids = false;  // whether the default layout has the columns of X_int in `ids`, rather than in `text`
 };
 
 struct ModelInfo {

@@ -21,6 +21,7 @@ public class Driver {
     try {
       switch (args[0]) {
         case "score" -> score(kernel, rest.stream().map(Path::of).toList());
+        case "swap" -> swapThrough(kernel, rest);
         case "fault" -> fault(kernel, Path.of(rest.get(0)), rest.get(1));
         case "stress" -> stress(kernel, rest.stream().map(Path::of).toList(), Long.parseLong(rest.get(3)));
         default -> closeOptions(args[1], rest.get(0), Integer.parseInt(rest.get(1)));
@@ -47,7 +48,36 @@ public class Driver {
     }
   }
 
+  static List<String> names(String list) {
+    return list.isEmpty() ? List.of() : List.of(list.split(","));
+  }
+
+  static void swapThrough(Path kernel, List<String> rest) throws Exception {
+    var layout = new Scorer.Layout(names(rest.get(0)), names(rest.get(1)), names(rest.get(2)));
+    try (Scorer scorer = new Scorer(Path.of(rest.get(4)), new Scorer.Options(kernel, layout, Scorer::fillByName, 1))) {
+      Rows rows = Rows.read(Path.of(rest.get(3)), layout);
+      Scorer.Batch batch = rows.batch(0, rows.records().size());
+      for (int at = 4; at < rest.size(); at += 2) {
+        scorer.swap(Path.of(rest.get(at)));
+        Rows.writeScores(Path.of(rest.get(at + 1)), scorer.score(batch));
+        System.out.println("scored engine=" + scorer.info().engine() + " golden_rows=" + scorer.info().goldenRows());
+      }
+    }
+  }
+
+  static void roundIds(Path kernel, Path model) throws Exception {
+    Scorer.Fill fill = (cells, layout, batch, row) -> {
+      Scorer.fillByName(cells, layout, batch, row);
+      batch.ids()[(row + 1) * layout.ids().size() - 2] &= ~1;
+    };
+    new Scorer(model, new Scorer.Options(kernel, null, fill, 1, true)).close();
+  }
+
   static void fault(Path kernel, Path model, String kind) throws Exception {
+    if (kind.equals("rounded-id")) {
+      roundIds(kernel, model);
+      return;
+    }
     List<String> numbers, text;
     try (Scorer sound = new Scorer(model, new Scorer.Options(kernel))) {
       numbers = new ArrayList<>(sound.layout().numbers());

@@ -20,7 +20,9 @@ from treelr_export.kernel.packing import engines_of, forcing
 from treelr_export.model.columns import Rows
 from treelr_export.readers.read import read_model
 
-SITES = ["plain", "Köln", "東京", "🙂", "🙃", "a🇩🇪b", "two words"]
+SITES = ["plain", "Köln", "東京", "🙂", "🙃", "a🇩🇪b", "two words", "plain\0ly"]
+USERS = [str(user) for user in (0, 7, -7, 2**53, 2**53 + 1, -(2**53), -(2**53) - 1, 2**63 - 2, 2**63 - 1, 2 - 2**63)]
+SLOTS = ["1", "2", "3", "-1"]
 N_ROWS = 900
 
 
@@ -66,6 +68,22 @@ def with_ids():
     X, signal = clicks(0)
     trees = XGBClassifier(n_estimators=10, max_depth=3, n_jobs=1)
     return TreeLRClassifier(trees, head="l2", ids=["site"], n_jobs=1).fit(X, (signal > 0).astype(int).rename("click"))
+
+
+def id_clicks(users=USERS, n_rows=4000):
+    """Each user, slot and site has its own effect, and so has a missing one."""
+    X, signal = clicks(0, n_rows)
+    rng = np.random.default_rng(1)
+    for name, ids in {"user": users, "slot": SLOTS}.items():
+        which = rng.integers(len(ids) + 1, size=n_rows)
+        X[name], signal = np.array([*ids, None], object)[which], signal + 2 * np.cos(2.4 * which)
+    return X[["user", "age", "site", "bid", "slot"]], (signal > 0).astype(int)
+
+
+def with_integer_ids(users=USERS, columns=slice(None)):
+    X, y = id_clicks(users)
+    trees = XGBClassifier(n_estimators=10, max_depth=3, n_jobs=1)
+    return TreeLRClassifier(trees, head="l2", ids=["user", "slot"], n_jobs=1).fit(X.loc[:, columns], y)
 
 
 def deep_regressor():

@@ -16,7 +16,12 @@ def cases(tmp_path_factory):
         "ids": models.with_ids(),
         "regressor": models.deep_regressor(),
     }
-    return {name: models.make_case(model, folder, name) for name, model in made.items()}
+    with_x_int = {
+        "int ids": models.with_integer_ids(),
+        "only int ids": models.with_integer_ids(columns=["slot", "user"]),
+    }
+    made |= with_x_int
+    return {name: models.make_case(model, folder, name, int_ids=name in with_x_int) for name, model in made.items()}
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,14 @@
 // Uses the example's Scorer as a service would. An empty KERNEL means stock onnxruntime.
 //
 //   driver score KERNEL (MODEL ROWS SCORES)...   a third of the rows one at a time, and the rest at once
-//   driver fault KERNEL MODEL order|float32|type
+//   driver fault KERNEL MODEL order|float32|type|rounded-id
+//   driver swap KERNEL NUMBERS TEXT IDS ROWS (MODEL SCORES)...   one layout, as lists with commas, for every model
 //   driver stress KERNEL MODEL_A MODEL_B ROWS CALLS
 #include <atomic>
 #include <cmath>
 #include <fstream>
 #include <iostream>
+#include <sstream>
 #include <thread>
 
 #include "rows.h"
@@ -35,7 +37,28 @@ void score(const treelr::Options& options, const Arguments& files) {
   }
 }
 
+Arguments names(const std::string& list) {
+  Arguments result;
+  std::istringstream stream(list);
+  for (std::string name; std::getline(stream, name, ',');) result.push_back(name);
+  return result;
+}
+
+void swap_through(treelr::Options options, const Arguments& rest) {
+  options.layout = treelr::Layout{names(rest[0]), names(rest[1])};
+  options.layout->ids = names(rest[2]);
+  Scorer scorer(rest[4], options);
+  const auto records = read_records(rest[3], scorer.layout());
+  const auto batch = make_batch(records, scorer.layout(), 0, records.size());
+  for (std::size_t at = 4; at < rest.size(); at += 2) {
+    scorer.swap(rest[at]);
+    write_scores(rest[at + 1], scorer.score(batch));
+    std::cout << "scored engine=" << scorer.info()->engine << " golden_rows=" << scorer.info()->golden_rows << "\n";
+  }
+}
+
 void fault(treelr::Options options, const std::string& model, const std::string& kind) {
+  options.int_ids = true;
   options.layout = Scorer(model, options).layout();
   if (kind == "type") {
     options.layout->numbers.push_back(options.layout->text.back());
@@ -46,6 +69,7 @@ void fault(treelr::Options options, const std::string& model, const std::string&
     const auto end = batch.numbers.end();
     if (kind == "order") std::swap(end[-1], end[-2]);
     if (kind == "float32") end[-1] = static_cast<float>(end[-1]);
+    if (kind == "rounded-id") batch.ids.end()[-2] &= ~1;
   };
   const Scorer scorer(model, options);
 }
@@ -92,6 +116,7 @@ int main(int argc, char** argv) {
   options.kernel_library = argv[2];
   try {
     if (mode == "score") score(options, rest);
+    if (mode == "swap") swap_through(options, rest);
     if (mode == "fault") fault(options, rest[0], rest[1]);
     if (mode == "stress") stress(options, rest, std::stol(rest[3]));
   } catch (const std::exception& error) {

@@ -10,7 +10,8 @@ import onnxruntime
 def score(job, options, large):
     session = onnxruntime.InferenceSession(job["model"], options)
     probe = bytes.fromhex(session.get_modelmeta().custom_metadata_map["treelr.probe"])
-    feed = {name: np.array(values, job["dtype"] if name == "X" else object) for name, values in job["feed"].items()}
+    types = {"X": job["dtype"], "X_text": object, "X_int": np.int64}
+    feed = {name: np.array(values, types[name]) for name, values in job["feed"].items()}
     rows = np.arange(len(feed["X"]))
 
     def run(which):

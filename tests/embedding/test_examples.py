@@ -4,15 +4,14 @@ import pickle
 import shutil
 import subprocess
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
-import onnx
+import pandas as pd
 import pytest
 from treelr_export.cli.main import run as treelr_export
 
-from tests.embedding.cases import SITES, check_driver, clicks, make_case, with_ids, with_missing_values
-from tests.embedding.toolchain import events, run
+from tests.embedding.cases import SITES, Case, check_driver, clicks, make_case, with_ids, with_missing_values
+from tests.embedding.toolchain import HERE, events, run, write_rows
 from treelr_export import Predictor, kernel_library
 from treelr_export.data.atomic import write_bytes
 
@@ -99,21 +98,20 @@ def test_closing_javas_session_options_under_a_live_session_is_safe(java, cases)
     assert float(event["score"]) == pytest.approx(Predictor(model).predict_proba(np.zeros((1, 4)))[0, 1], abs=1e-6)
 
 
-def test_java_scores_a_released_file_that_holds_both_encodings_of_an_emoji(java, cases, tmp_path):
-    proto = onnx.load(cases["categories"].model)
-    (encoder,) = (node for node in proto.graph.node if node.op_type == "LabelEncoder")
-    attributes = {attribute.name: attribute for attribute in encoder.attribute}
-    keys, ids = attributes["keys_strings"].strings, attributes["values_int64s"].ints
-    ids.append(ids[list(keys).index("🙂".encode())])
-    keys.append("\ud83d\ude42".encode(errors="surrogatepass"))
-    onnx.save(proto, tmp_path / "released.onnx")
-    check_driver(java.driver, "", [replace(cases["categories"], model=tmp_path / "released.onnx")], tmp_path)
+def test_stored_files_score_as_they_did(programs, kernel, tmp_path):
+    folder = HERE.parent / "stored" / "version-1"
+    rows = pd.read_csv(folder / "rows.csv", dtype=str, keep_default_na=False)
+    write_rows(tmp_path / "rows.tsv", rows.to_dict("list"))
+    scores = {name: rows[name].to_numpy(float) for name in ("model", "sets")}
+    stored = [Case(folder / f"{name}.onnx", tmp_path / "rows.tsv", None, np.c_[1 - p, p]) for name, p in scores.items()]
+    check_driver(programs.driver, kernel, stored, tmp_path)
 
 
 def test_java_picks_up_a_file_that_update_refreshes(java, tmp_path):
     case, pickled = make_case(model := with_ids(), tmp_path, "model"), tmp_path / "model.pkl"
     pickled.write_bytes(pickle.dumps(model))
     X, signal = clicks(5)
+    X["site"] = X["site"].replace("plain\0ly", "plain")  # a CSV file holds no NUL
     X.assign(click=(signal + 2 * (X["site"] == "🙂") > 1).astype(int)).to_csv(tmp_path / "new.csv", index=False)
     with serving(java, case.model, case.table, tmp_path / "s") as lines:
         (loaded,) = events(next(lines))

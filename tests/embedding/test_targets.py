@@ -27,7 +27,7 @@ MACHINES = {
 
 @pytest.fixture(scope="module")
 def forced(cases):
-    copies = [on_each_engine(cases[name]) for name in ("missing", "categories", "ids", "regressor")]
+    copies = [on_each_engine(cases[name]) for name in ("missing", "categories", "ids", "int ids", "regressor")]
     assert {engine for some in copies for engine in some} == {"blocks", "lanes", "walk"}
     return [case for some in copies for case in some.values()]
 

@@ -25,8 +25,8 @@ class Programs:
     driver: tuple
 
 
-def run(*command, status=0, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8", timeout=600, **options)
+def run(*command, status=0, timeout=600, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8", timeout=timeout, **options)
     assert done.returncode == status, f"{command} gave {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
     return done
 

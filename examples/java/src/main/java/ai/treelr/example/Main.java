@@ -20,10 +20,11 @@ public final class Main {
   private static final String USAGE =
       """
       Usage: java -jar score.jar MODEL.onnx ROWS.tsv [--output SCORES.tsv] [--kernel LIBRARY] [--batch 1,16]
-                                 [--threads 1] [--seconds 1] [--swaps 0]
+                                 [--threads 1] [--seconds 1] [--swaps 0] [--ids text]
+      With --ids int it supplies the columns of X_int as integers.
       With --swaps N it keeps scoring until it has swapped in N new versions of MODEL.onnx.""";
-  private static final Map<String, String> DEFAULTS =
-      Map.of("--output", "", "--kernel", "", "--batch", "1", "--threads", "1", "--seconds", "1", "--swaps", "0");
+  private static final Map<String, String> DEFAULTS = Map.of("--output", "", "--kernel", "", "--batch", "1",
+      "--threads", "1", "--seconds", "1", "--swaps", "0", "--ids", "text");
   private static final int MAX_SAMPLES = 1_000_000; // a thread
 
   private final Map<String, String> options = new HashMap<>(DEFAULTS);
@@ -40,6 +41,9 @@ public final class Main {
       if (options.put(args[at], args[at + 1]) == null) {
         throw new IllegalArgumentException(USAGE);
       }
+    }
+    if (!options.get("--ids").matches("text|int")) {
+      throw new IllegalArgumentException(USAGE);
     }
     model = Path.of(args[0]);
     rowsFile = Path.of(args[1]);
@@ -60,7 +64,8 @@ public final class Main {
     int swaps = atLeast(0, options.get("--swaps"));
     double seconds = Double.parseDouble(options.get("--seconds"));
     Path kernel = options.get("--kernel").isEmpty() ? null : Path.of(options.get("--kernel"));
-    try (Scorer scorer = new Scorer(model, new Scorer.Options(kernel))) {
+    boolean intIds = options.get("--ids").equals("int");
+    try (Scorer scorer = new Scorer(model, new Scorer.Options(kernel, null, Scorer::fillByName, 1, intIds))) {
       describe("loaded", scorer.info());
       Rows rows = Rows.read(rowsFile, scorer.layout());
       for (String text : options.get("--batch").split(",")) {

@@ -20,7 +20,7 @@ public record Rows(List<Map<String, Object>> records, Scorer.Layout layout) {
     }
     List<String> header = List.of(lines.get(0).split("\t", -1));
     Map<String, Integer> places = new HashMap<>();
-    for (String name : Stream.concat(layout.numbers().stream(), layout.text().stream()).toList()) {
+    for (String name : Stream.of(layout.numbers(), layout.text(), layout.ids()).flatMap(List::stream).toList()) {
       if (!header.contains(name)) {
         throw new IllegalArgumentException("The rows have no column '" + name + "'");
       }
@@ -35,6 +35,7 @@ public record Rows(List<Map<String, Object>> records, Scorer.Layout layout) {
       Map<String, Object> record = new HashMap<>();
       layout.numbers().forEach(name -> record.put(name, number(cells[places.get(name)], name)));
       layout.text().forEach(name -> record.put(name, cells[places.get(name)]));
+      layout.ids().forEach(name -> record.put(name, id(cells[places.get(name)], name)));
       records.add(record);
     }
     return new Rows(records, layout);
@@ -55,6 +56,15 @@ public record Rows(List<Map<String, Object>> records, Scorer.Layout layout) {
         writer.write(scores.values()[index] + ((index + 1) % scores.model().width() == 0 ? "\n" : "\t"));
       }
     }
+  }
+
+  private static long id(String cell, String name) {
+    long id = Scorer.integerId(cell);
+    if (id == Scorer.UNSEEN_ID) {
+      throw new IllegalArgumentException(
+          "Column '%s' holds '%s', which is not an integer ID. Use --ids text".formatted(name, cell));
+    }
+    return id;
   }
 
   private static double number(String cell, String name) {

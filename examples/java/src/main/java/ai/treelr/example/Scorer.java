@@ -3,39 +3,67 @@ package ai.treelr.example;
 import ai.onnxruntime.OrtException;
 import java.io.IOException;
 import java.nio.file.Path;
+import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.locks.ReadWriteLock;
 import java.util.concurrent.locks.ReentrantReadWriteLock;
 
 /**
- * Scores rows with a file from treelr-export. Copy this class, {@link Model} and {@link ModifiedUtf8} into your service.
+ * Scores rows with a file from treelr-export. Copy this class, {@link Model}, {@link Inputs} and {@link ModifiedUtf8}
+ * into your service.
  *
  * <p>Every method may be called from any thread at any time.
  */
 public final class Scorer implements AutoCloseable {
-  /** The columns that a service supplies, in its own order. Each model takes the ones it needs by name. */
-  public record Layout(List<String> numbers, List<String> text) {}
+  public static final long MISSING_ID = Long.MIN_VALUE;
+  /** No category has this value. */
+  public static final long UNSEEN_ID = Long.MIN_VALUE + 1;
 
-  /** Rows in the service's layout, one after another. NaN, null and "" are missing. */
-  public record Batch(int rows, double[] numbers, String[] text) {
+  /**
+   * The columns that a service supplies, in its own order. Each model takes the ones it needs by name.
+   *
+   * @param ids categories supplied as integers, whichever way the model takes them
+   */
+  public record Layout(List<String> numbers, List<String> text, List<String> ids) {
+    public Layout(List<String> numbers, List<String> text) {
+      this(numbers, text, List.of());
+    }
+  }
+
+  /** Rows in the service's layout, one after another. NaN, null, "" and {@link #MISSING_ID} are missing. */
+  public record Batch(int rows, double[] numbers, String[] text, long[] ids) {
+    private static final long[] NO_IDS = {};
+
+    public Batch(int rows, double[] numbers, String[] text) {
+      this(rows, numbers, text, NO_IDS);
+    }
+
+    /** Its text and IDs start as missing. */
     public Batch(int rows, Layout layout) {
-      this(rows, new double[rows * layout.numbers().size()], new String[rows * layout.text().size()]);
+      this(rows, new double[rows * layout.numbers().size()], new String[rows * layout.text().size()],
+          new long[rows * layout.ids().size()]);
+      Arrays.fill(ids, MISSING_ID);
     }
   }
 
   /** Writes one row of a batch. The golden rows go through it, so it should be the code that requests go through. */
   @FunctionalInterface
   public interface Fill {
-    /** {@code cells} holds a Double or a String for each column name, and nothing for a missing value. */
+    /** By column name, {@code cells} holds a Double, a String or for an ID a Long, and nothing for a missing value. */
     void fill(Map<String, Object> cells, Layout layout, Batch batch, int row);
   }
 
   /**
    * @param kernelLibrary from {@code treelr-export kernel}, or null for stock onnxruntime
    * @param layout null for the first model's columns
+   * @param intIds whether that layout has the columns of X_int in {@code ids}, rather than in {@code text}
    */
-  public record Options(Path kernelLibrary, Layout layout, Fill fill, int threadsPerCall) {
+  public record Options(Path kernelLibrary, Layout layout, Fill fill, int threadsPerCall, boolean intIds) {
+    public Options(Path kernelLibrary, Layout layout, Fill fill, int threadsPerCall) {
+      this(kernelLibrary, layout, fill, threadsPerCall, false);
+    }
+
     public Options(Path kernelLibrary) {
       this(kernelLibrary, null, Scorer::fillByName, 1);
     }
@@ -73,6 +101,31 @@ public final class Scorer implements AutoCloseable {
     for (String name : layout.text()) {
       batch.text()[at++] = (String) cells.get(name);
     }
+    at = row * layout.ids().size();
+    for (String name : layout.ids()) {
+      batch.ids()[at++] = cells.get(name) == null ? MISSING_ID : (Long) cells.get(name);
+    }
+  }
+
+  /** The ID that a text spells as {@code Long.toString} would. Null and "" are missing, and other text is unseen. */
+  public static long integerId(String text) {
+    if (text == null || text.isEmpty()) {
+      return MISSING_ID;
+    }
+    int first = text.charAt(0) == '-' ? 1 : 0;
+    int digits = text.length() - first;
+    if (digits == 0 || digits > 19 || text.length() > 1 && text.charAt(first) == '0') {
+      return UNSEEN_ID;
+    }
+    long id = 0;
+    for (int at = first; at < text.length(); at++) { // Long.parseLong takes other scripts' digits, and throws
+      int digit = text.charAt(at) - '0';
+      if (digit < 0 || digit > 9) {
+        return UNSEEN_ID;
+      }
+      id = id * 10 + digit; // 19 digits are below 2 ** 64, so an overflow is negative
+    }
+    return id < 0 ? UNSEEN_ID : first == 0 ? id : -id;
   }
 
   public Scores score(Batch batch) throws OrtException {
