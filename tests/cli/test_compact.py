@@ -145,3 +145,14 @@ def test_libsvm_of_many_indices_can_be_scored_with_a_compact_file(monkeypatch, c
     assert run(["model.pkl"]) == 0
     assert run(["predict", "model.onnx", "rows.svm", "-o", "scores.csv"]) == 2
     assert "over 5 different indices" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("named", [True, False])
+def test_predictor_reads_the_models_rows_or_the_kept_columns(named, plain):
+    model = trees().fit(FRAME if named else X, Y)
+    predictor = Predictor(to_onnx(model, compact=True, plain=plain))
+    frame = FRAME if named else FRAME.set_axis([f"x{i + 1}" for i in range(14)], axis=1)  # names of other columns
+    kept = X[:, USED]
+    for rows in (X, X.tolist(), sparse.csr_matrix(X), frame, frame.to_dict("records"), kept, sparse.coo_matrix(kept)):
+        np.testing.assert_allclose(predictor.predict_proba(rows), model.predict_proba(FRAME), atol=1e-6)

@@ -1,5 +1,7 @@
 """Every string in a file is UTF-8."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +9,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
+from tests.forests import category_finder
 from treelr_export import Predictor, to_onnx
 from treelr_export.errors import TreeLRError
-from treelr_export.graph.metadata import read_golden
+from treelr_export.graph.build import build_model
+from treelr_export.graph.metadata import metadata, read_golden
 
 
 def fitted(name, category):
@@ -50,3 +54,9 @@ def test_golden_rows_catch_a_service_that_encodes_an_emoji_otherwise():
     scores = Predictor(proto).predict_proba(pd.DataFrame({"mood": moods}))
     errors = [abs(row[entry["output"]] - entry["score"]) for row, entry in zip(scores, entries, strict=True)]
     assert any(error > entry["tolerance"] for error, entry in zip(errors, entries, strict=True))
+
+
+@pytest.mark.parametrize("category, version", [("é", 1), ("NA", 2), (" x", 2), ("🙂", 2), ("a\0b", 2)])
+def test_a_file_is_of_version_1_only_if_a_reader_of_that_version_finds_its_categories(category, version):
+    proto = build_model(category_finder(["a", category]), dtype="float32", source={})
+    assert json.loads(metadata(proto)["treelr.format"])["version"] == version

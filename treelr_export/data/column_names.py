@@ -3,7 +3,8 @@
 import difflib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from treelr_export._format import listing
 from treelr_export.errors import TreeLRError
@@ -20,6 +21,12 @@ _NORMALIZERS: tuple[Callable[[str], str], ...] = (str, lambda name: name.replace
 def numbered(n_columns: int) -> tuple[str, ...]:
     """The names of columns that have none, as pandas gives them."""
     return tuple(map(str, range(n_columns)))
+
+
+def whole_names(kept: Sequence[str], compact: Mapping[str, Any]) -> tuple[str, ...]:
+    """A name for each of the model's columns, from those that a compact file kept and that entry of its metadata."""
+    names = dict(zip(compact["positions"], kept, strict=True))
+    return tuple(names.get(index, f"x{index}") for index in range(compact["n_columns"]))
 
 
 def search(wanted: Sequence[str], available: Sequence[str]) -> list[int | None]:

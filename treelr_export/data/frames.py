@@ -175,7 +175,7 @@ def _unwrapped(values: Any) -> Any:
         import pyarrow as pa
 
         return pa.chunked_array(values if hasattr(values, "__arrow_c_stream__") else [values])
-    return values if isinstance(values, np.ndarray | list) else list(values)
+    return values if isinstance(values, np.ndarray | list) or hasattr(values, "isna") else list(values)
 
 
 def _from_column(values: Any) -> _ColumnValues:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export.data import libsvm
-from treelr_export.data.column_names import model_columns, numbered
+from treelr_export.data.column_names import model_columns, numbered, whole_names
 from treelr_export.data.frames import to_rows
 from treelr_export.data.source import TableLike
 from treelr_export.data.stored import RowBlock
@@ -122,10 +122,8 @@ def _match(
     in_files = [name for name in names if name not in table.parts[0].partition]
     unnamed = not named or (tuple(in_files) == numbered(len(in_files)) and not set(wanted) <= set(names))
     if compact and unnamed and len(rest) >= compact["n_columns"]:  # matched as the whole model is
-        kept = dict(zip(compact["positions"], wanted, strict=True))
-        whole = [kept.get(index, f"x{index}") for index in range(compact["n_columns"])]
-        matched = _match(whole, table, named, others, None)
-        return [matched[index] for index in kept]
+        matched = _match(whole_names(wanted, compact), table, named, others, None)
+        return [matched[index] for index in compact["positions"]]
     if len(rest) > len(wanted):
         rest = [name for name in rest if name not in table.parts[0].partition]
     if unnamed and len(rest) == len(wanted):

@@ -29,6 +29,12 @@ def has_records(X: Any) -> bool:
     return any(_record(row, ()) for row in X)
 
 
+def keys_of(X: Any) -> set[object]:
+    """Every key in an `X` that `has_records`."""
+    records = [record] if (record := _record(X, ())) else [_record(row, ()) for row in X]
+    return {key for keys, _ in filter(None, records) for key in keys}
+
+
 def read_records(X: Any, names: tuple[str, ...], named: bool, first_row: int) -> Array:
     """An object array in the order of `names`, for an `X` that `has_records`."""
     if record := _record(X, names):

@@ -126,6 +126,13 @@ def _categories(proto: ModelProto) -> dict[str, tuple[str, ...]]:
     }
 
 
+def _misread_unless_listed(categories: Sequence[str]) -> bool:
+    """Whether a reader that ignores `CATEGORIES_KEY` would miss one of these: Python one such as `NA`, and Java one
+    whose characters it encodes in its own way."""
+    text = "".join(categories)
+    return "\0" in text or max(text) > "\uffff" or bool(KnownCategories(()).respellings(categories))
+
+
 def columns_of(proto: ModelProto, signature: "Signature | None" = None) -> tuple[Column, ...]:
     """The file's columns in the source model's order, each text column with the categories that the graph knows."""
     signature = signature or Signature.of(proto)
@@ -271,9 +278,8 @@ class Signature:
         layout: dict[str, object] = {"columns": self.names, "named": self.named, "tensor_from": self.tensor_from}
         if self.decision is not None:
             layout["decision"] = self.decision._asdict()
-        # A reader of version 1 has no threshold, no X_int, and no list that tells it to keep a category such as NA.
-        respelled = any(map(KnownCategories(()).respellings, categories.values()))
-        layout["version"] = FORMAT_VERSION if self.decision or self.ints or respelled else 1
+        needs_list = any(map(_misread_unless_listed, categories.values()))
+        layout["version"] = FORMAT_VERSION if self.decision or self.ints or needs_list else 1
         entries = {"format": layout, "inputs": self.inputs, "classes": self.classes, "source": self.source}
         if categories:
             entries["categories"] = categories

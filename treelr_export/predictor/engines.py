@@ -98,6 +98,7 @@ class KernelEngine:
         self._tail = _Session(partition.tail, threads) if partition.tail else None
         self._from_scores = [(spec.name, spec.from_scores) for spec in specs_of(self._signature) if spec.from_scores]
         self._tasks = Tasks(threads)
+        self._sparse_scorers: dict[int, SparseScorer] = {}
         self._kernel = Kernel(partition.tables, self._signature.dtype)
         self._gives_scores = partition.sums == self._signature.scores
         self._check_tables()
@@ -147,9 +148,11 @@ class KernelEngine:
         """The operator's first output."""
         signature = self._signature
         if is_sparse(X):
-            if not signature.text and X.shape[1:] == (len(signature.names),) and X.dtype.kind in NUMERIC_KINDS:
+            fits = X.shape[1:] in ((len(signature.names),), (signature.n_model_columns,))
+            if fits and not signature.text and X.dtype.kind in NUMERIC_KINDS:
                 return self._sparse_sums(canonical_csr(X), self.reader.absent_value_in(X))
         elif not isinstance(X, Rows) and (signature.text or not isinstance(X, np.ndarray)):
+            X = self.reader.kept_columns(X, first_row)
             sums = self._columns.try_row(X) if signature.named and not signature.text else None
             if sums is not None or (sums := self._columns.try_scores(X, first_row)) is not None:
                 return sums
@@ -167,7 +170,7 @@ class KernelEngine:
 
     def _sparse_sums(self, X: Any, absent: float) -> Array:
         sums = np.empty((X.shape[0], self._kernel.n_outputs), np.float32)
-        self._tasks.map(partial(self._sparse.fill, X, absent, sums), len(sums))
+        self._tasks.map(partial(self._sparse(X.shape[1]).fill, X, absent, sums), len(sums))
         return sums
 
     @cached_property
@@ -176,9 +179,14 @@ class KernelEngine:
         tables, read = narrowed(self._partition.tables)
         return Kernel(tables, self._signature.dtype), read
 
-    @cached_property
-    def _sparse(self) -> SparseScorer:
-        return SparseScorer(*self._narrow, len(self._signature.names))
+    def _sparse(self, n_columns: int) -> SparseScorer:
+        """A compact file takes matrices of two widths."""
+        if n_columns not in self._sparse_scorers:
+            kernel, read = self._narrow
+            if n_columns != len(self._signature.names):
+                read = np.array(self._signature.positions)[read]
+            self._sparse_scorers[n_columns] = SparseScorer(kernel, read, n_columns)
+        return self._sparse_scorers[n_columns]
 
     @cached_property
     def _columns(self) -> ColumnScorer:

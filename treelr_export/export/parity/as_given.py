@@ -10,7 +10,6 @@ import numpy as np
 from onnx import ModelProto
 
 from treelr_export._format import counted
-from treelr_export.data.frames import has_names
 from treelr_export.errors import ParityError
 from treelr_export.export.parity.bounds import ABSOLUTE, distance
 from treelr_export.model.columns import Rows
@@ -41,8 +40,6 @@ def check_as_given(source: Source, proto: ModelProto, options: ReadOptions, rows
     except Exception:  # as for a list of dicts, or for text where the model was fitted on pandas categories
         return [f"the model does not take this {container} as it is, so the rows were converted for it"]
     predictor = Predictor(proto)
-    if (positions := predictor.signature.positions) and not (source.named and has_names(X)):
-        X = _in_columns(X, positions)
     scores = predictor.run(X)[predictor.signature.scores]
     scale = 1.0 if source.scorer.classes is not None else np.nanmax(np.abs(expected), initial=1e-30)
     errors = np.where(np.isfinite(expected), distance(scores, expected), 0).max(axis=1)
@@ -58,12 +55,3 @@ def check_as_given(source: Source, proto: ModelProto, options: ReadOptions, rows
 
 def _first_rows(X: Any, n_rows: int) -> Any:
     return X.iloc[:n_rows] if hasattr(X, "iloc") else X[:n_rows]
-
-
-def _in_columns(X: Any, positions: list[int]) -> Any:
-    """The columns of a compact file, from rows that are read by position."""
-    if hasattr(X, "iloc"):
-        return X.iloc[:, positions]
-    if hasattr(X, "column_names"):
-        return X.select(positions)
-    return X[:, positions] if hasattr(X, "shape") else np.array(X, object)[:, positions]
