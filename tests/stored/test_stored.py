@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
+import xgboost
 from treelr_export.cli.main import run
 
 from treelr_export import Predictor, to_onnx, verify
 from treelr_export.data.frames import to_rows
 from treelr_export.graph.metadata import Signature, load_model
 from treelr_export.predictor.engines import every_engine
+from treelr_export.readers.ensembles.common import major_minor
 from treelr_export.readers.files.models import load_models
 
 FOLDER = Path(__file__).parent / "version-1"
@@ -28,6 +31,9 @@ COLUMNS = {
 SCORES = {**ROWS, **MORE_ROWS, **DRIFTED_ROWS}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*older version of XGBoost")
+no_older_libraries = pytest.mark.skipif(
+    major_minor(xgboost) < (3, 2) or major_minor(sklearn) < (1, 9), reason="newer releases saved the pickles"
+)
 
 
 def scores(model, name):
@@ -44,6 +50,7 @@ def test_a_stored_graph_runs_on_every_engine(name):
         np.testing.assert_allclose(scores[:, 1], ROWS[name], atol=1e-6)
 
 
+@no_older_libraries
 @pytest.mark.parametrize("name", COLUMNS)
 def test_a_stored_model_scores_and_exports_as_it_did(name):
     path = FOLDER / f"{name}.pkl"
@@ -51,11 +58,13 @@ def test_a_stored_model_scores_and_exports_as_it_did(name):
         np.testing.assert_allclose(scores(model, name), SCORES[name], atol=1e-6)
 
 
+@no_older_libraries
 @pytest.mark.parametrize("name", COLUMNS)
 def test_a_stored_graph_verifies_against_its_stored_model(name):
     assert verify(FOLDER / f"{name}.pkl", FOLDER / f"{name}.onnx").worst_error < 1e-5
 
 
+@no_older_libraries
 @pytest.mark.parametrize("name", ["updated", "placeholder"])
 def test_a_stored_model_goes_on_learning_as_it_would_have(name, tmp_path):
     output = tmp_path / "again.pkl"
@@ -66,6 +75,7 @@ def test_a_stored_model_goes_on_learning_as_it_would_have(name, tmp_path):
         np.testing.assert_allclose(scores(model, name), SCORES[f"{name}_again"], atol=1e-6)
 
 
+@no_older_libraries
 @pytest.mark.parametrize("name", ["model", "drifted"])
 def test_a_stored_estimator_can_be_updated(name, tmp_path):
     stored, rows, output = FOLDER / f"{name}.pkl", tmp_path / "rows.csv", tmp_path / "again.pkl"
