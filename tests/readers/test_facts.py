@@ -193,6 +193,16 @@ def test_what_was_set_on_a_model_is_asked_about():
     assert_scores(to_onnx(model[-1]), COUNTS, model[-1].predict_proba(COUNTS))
 
 
+@pytest.mark.parametrize("medians", [[40, 2, 3], {"x1": 2}, {"numeric": pd.Series([40, 2, 3])}])
+def test_scores_clear_fill_values_only_if_filling_would_have_changed_them(medians):
+    X, trees = with_holes(COUNTS), lgbm().fit(COUNTS, target(COUNTS))
+    model = {"trees": trees, "medians": medians}
+    with pytest.raises(OpenQuestions, match=r"(?s)'medians' could be fill values.*ignore='medians'"):
+        to_onnx(model, COUNTS, expect=trees.predict_proba(COUNTS))
+    to_onnx(model, COUNTS, expect=trees.predict_proba(COUNTS), ignore="medians")
+    assert_scores(to_onnx(model, X, expect=trees.predict_proba(X)), X, trees.predict_proba(X))
+
+
 def test_fill_values_that_scoring_uses_fail_the_expected_scores_by_name():
     X = with_holes(COUNTS)
     filled = np.where(np.isnan(X), 3, X)

@@ -2,6 +2,7 @@
 
 parts.py         find the trees, encoders and head in a tuple, dict or object
 side_objects.py  what else was saved there, by name
+fill_values.py   whether scores show that those are not fill values
 spec.py          the text of `--layout`
 compose.py       put the parts together in one layout
 dummies.py       a head whose `get_dummies` column names record the layout

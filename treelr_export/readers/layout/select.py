@@ -14,6 +14,7 @@ from treelr_export.model.columns import Rows, positions
 from treelr_export.model.csr import columns_with_nan
 from treelr_export.readers.facts import Answer, Fact, Finding, How, OpenQuestions, Question, flags
 from treelr_export.readers.layout.candidates import candidates
+from treelr_export.readers.layout.fill_values import fill_questions
 from treelr_export.readers.layout.parts import Parts
 from treelr_export.readers.layout.scoring import differ, distance_from_reference, expect_failure
 from treelr_export.readers.layout.user_code import check_constants, with_decision, with_unknown_decision
@@ -51,6 +52,9 @@ def select(parts: Parts, options: ReadOptions) -> Source:
     is_run = parts.owner is not None and (source.runs_user_code or rows is None)
     if parts.holder is not None and not is_run and options.threshold is None:
         source = with_unknown_decision(source, parts.holder, parts.entries)
+    if options.expect is not None and rows is not None and not source.runs_user_code:
+        unused = [entry for entry in parts.entries if entry.name in source.unused]
+        source = replace(source, findings=(*source.findings, *fill_questions(source.scorer, unused, rows)))
     if questions := [finding for finding in source.findings if isinstance(finding, Question)]:
         raise OpenQuestions(questions, can_prove=options.expect is None)
     if rows is not None and (runs_code or options.expect is not None):
