@@ -23,6 +23,8 @@ _SMALL = np.arange(128, dtype=np.float32)  # the integers beside which float32 c
 _FRAME_TYPES = {"int", "float", "i", "c"}  # what XGBoost records for the columns of a data frame
 # A few splits can share a direction by chance. Those that would send a zero the other way do so less often.
 _MIN_SPLITS, _MIN_SPLITS_PARTING_ZERO = 12, 4
+_MIN_ON_ZEROS = 4  # splits on flags and counts, whose thresholds show that zeros were stored
+_FEW_VALUES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,10 @@ class _Splits:
         """Whether some of these splits would have turned, had the column's zeros been absent."""
         between = self.between_values()
         parting_zero = between & ((self.threshold > 0) != self.missing_left)
-        return bool(between.sum() >= _MIN_SPLITS and parting_zero.sum() >= _MIN_SPLITS_PARTING_ZERO)
+        # A few values on both sides of zero, as in a scaled table, skip the zero that should be among them.
+        skips_zero = len(np.unique(self.threshold)) <= _FEW_VALUES and self.threshold.min() < 0
+        is_enough = between.sum() >= _MIN_SPLITS and parting_zero.sum() >= _MIN_SPLITS_PARTING_ZERO
+        return bool(is_enough and not skips_zero)
 
     def steps_from_zero(self) -> bool:
         """Whether the thresholds are those of a flag or a count that holds zeros."""
@@ -142,16 +147,15 @@ def _saw_nothing_missing(columns: list[_Splits], *, known_dense: bool) -> bool:
     missing_left = np.concatenate([splits.missing_left for splits in columns])
     if missing_left.any() != missing_left.all() or any(splits.tell_present_from_absent() for splits in columns):
         return False
-    if known_dense and len(missing_left) >= _MIN_SPLITS:
-        return True
+    if len(missing_left) < _MIN_SPLITS:
+        return False
     from_zero = [splits.threshold for splits in columns if splits.steps_from_zero()]
     # One threshold alone may be that of a flag coded as -1 and 1.
-    if sum(len(np.unique(run)) for run in from_zero) > 1 and sum(map(len, from_zero)) >= _MIN_SPLITS_PARTING_ZERO:
+    holds_zeros = sum(len(np.unique(run)) for run in from_zero) > 1 and sum(map(len, from_zero)) >= _MIN_ON_ZEROS
+    if known_dense or holds_zeros:
         return True
     # Any one column might be the only one with absent entries, so the others' splits say nothing about it.
-    return len(missing_left) >= _MIN_SPLITS and all(
-        splits.zero_goes_as_missing() or splits.rule_out_chance() for splits in columns
-    )
+    return all(splits.zero_goes_as_missing() or splits.rule_out_chance() for splits in columns)
 
 
 def _zeros_were_values(columns: list[_Splits], saved: Dump) -> bool:
