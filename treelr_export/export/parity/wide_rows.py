@@ -11,7 +11,7 @@ import numpy as np
 
 from treelr_export.model.arrays import Array, Dtype, Ints
 from treelr_export.model.columns import Rows
-from treelr_export.model.csr import SparseRows, dense_block_rows, numbers_in, row_blocks
+from treelr_export.model.csr import SparseRows, dense_block_rows, numbers_in
 from treelr_export.model.narrow import Narrowed
 from treelr_export.model.scorer import Scorer
 
@@ -62,24 +62,29 @@ class FileInputs:
             is_in_file = np.isin(np.arange(len(is_text)), positions)
             self._in_file = np.flatnonzero(is_in_file[~is_text]), np.flatnonzero(is_in_file[is_text])
         self._read = np.union1d(narrowed.kept, narrowed.weighted)
+        self._noise_rows = max(_FILLED_VALUES // max(narrowed.n_numeric, 1), _MIN_FILLED_ROWS)
 
     def __call__(self, engines: Mapping[str, EngineCall], rows: Rows) -> dict[str, dict[str, Array]]:
         """Each engine's outputs."""
         width = self._narrowed.n_numeric if self._in_file is None else len(self._in_file[0])
+        size = self._noise_rows if self._adds_noise(rows) else dense_block_rows(width)
         blocks = []
-        for block in row_blocks(len(rows), width):
-            dense = self._dense(rows[block])
+        for start in range(0, max(len(rows), 1), size):
+            dense = self._dense(rows[start : start + size])
             blocks.append({name: engine(dense) for name, engine in engines.items()})
         return {
             name: {output: np.concatenate([block[name][output] for block in blocks]) for output in outputs}
             for name, outputs in blocks[0].items()
         }
 
+    def _adds_noise(self, rows: Rows) -> bool:
+        return self._in_file is None and isinstance(rows, SparseRows) and len(self._narrowed.unread) > 0
+
     def _dense(self, rows: Rows) -> Rows:
         if self._in_file is not None:
             numeric, text = self._in_file
             return Rows(np.ascontiguousarray(numbers_in(rows, numeric)), rows.text[:, text])
-        if not isinstance(rows, SparseRows) or not len(self._narrowed.unread):
+        if not self._adds_noise(rows):
             return rows.dense()
         numbers = self._noise[: len(rows)]
         numbers[:, self._read] = numbers_in(rows, self._read)
@@ -89,5 +94,5 @@ class FileInputs:
     def _noise(self) -> Array:
         """A block of rows that is filled once. Windows on one sequence give each column many values."""
         n_columns = self._narrowed.n_numeric
-        sequence = _noise(np.random.default_rng(4), n_columns + dense_block_rows(n_columns) - 1)
+        sequence = _noise(np.random.default_rng(4), n_columns + self._noise_rows - 1)
         return np.lib.stride_tricks.sliding_window_view(sequence, n_columns).astype(self._dtype, order="C")
