@@ -23,6 +23,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from treelr_export.cli.main import run
 
 from tests.readers.checking import forest, lgbm, with_holes, xgb
+from tests.releases import needs
 from treelr_export import ParityError, Predictor, TreeLRError, to_onnx, verify
 from treelr_export.export.pipeline import export_model
 from treelr_export.readers.facts import OpenQuestions
@@ -75,8 +76,10 @@ TREES = {
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("scaler", "trees", "X"),
-    [(StandardScaler, name, COUNTS) for name in TREES]
+    [(StandardScaler, name, COUNTS) for name in ("lightgbm", "hist", "forest")]
     + [
+        # Earlier, the scaler rounded these too little to leave a trace, so the type is asked for.
+        pytest.param(StandardScaler, "xgboost", COUNTS, marks=needs("scikit-learn", "1.8")),
         (StandardScaler, "xgboost", FRACTIONS),
         (StandardScaler, "lightgbm", FRACTIONS),
         (MinMaxScaler, "forest", COUNTS),

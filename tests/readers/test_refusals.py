@@ -75,7 +75,7 @@ def search(**settings):
 
 
 def calibrated_dart(method):
-    return CalibratedClassifierCV(xgb(booster="dart", n_estimators=20), method=method, cv=2)
+    return CalibratedClassifierCV(xgb(booster="dart", rate_drop=0.3, n_estimators=20), method=method, cv=2)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from treelr_export.model import evaluate
 from treelr_export.model.columns import encode
 from treelr_export.model.hash import model_hash
 from treelr_export.predictor import Predictor
+from treelr_export.readers.options import ReadOptions
 from treelr_export.readers.read import read_model
 from treelr_export.training.metrics import calibration, normalized_entropy
 from treelr_export.training.online.guards import GuardedUpdate
@@ -174,7 +175,7 @@ def test_a_large_correction_to_a_float32_model_that_was_sure_still_exports():
     X = strategies.numbers(n_columns=2)
     y = (X[:, 0] > 0).astype(int)
     sure = strategies.estimator("XGB", n_trees=14, learning_rate=1, min_child_weight=0, reg_lambda=0).fit(X, y)
-    head = OnlineHead(read_model(sure), rate=0.5)
+    head = OnlineHead(read_model(sure, ReadOptions(missing=np.nan)), rate=0.5)
     head.learn(to_rows(X, names=["x0", "x1"], named=False), np.arange(len(X)) % 2)
 
     assert sure.predict_proba(X).max() > 0.99999
