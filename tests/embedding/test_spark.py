@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from tests.predictor import exported
-from treelr_export import Predictor, TreeLRError
+from treelr_export import Predictor, TreeLRClassifier, TreeLRError, to_onnx
 from treelr_export.spark import score
 
 pytestmark = pytest.mark.embedding
@@ -65,6 +65,17 @@ def test_scores_agree_with_the_library(spark, make, engine):
     assert list(scored) == [*rows.columns, *names, "label"]
     np.testing.assert_allclose(scored[names], model.predict_proba(frame), atol=1e-6)
     assert scored["label"].tolist() == model.predict(frame).tolist()
+
+
+def test_a_csv_whose_types_spark_infers_scores_as_its_text_does(spark, tmp_path):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"hour": rng.choice(["02", "03", "14"], 200), "job": rng.choice(["Private", "State"], 200)})
+    model = TreeLRClassifier("none", C=1).fit(X, (X["hour"] == "02") | (X["job"] == "State"))
+    X.assign(job=" " + X["job"]).to_csv(tmp_path / "rows.csv", index_label="id")
+    rows = spark.read.csv(str(tmp_path / "rows.csv"), header=True, inferSchema=True)
+    assert dict(rows.dtypes)["hour"] == "int"
+    scored = score(rows, to_onnx(model).SerializeToString()).toArrow().sort_by("id")
+    np.testing.assert_allclose(scored["probability_True"], model.predict_proba(X)[:, 1], atol=1e-6)
 
 
 def test_each_worker_loads_a_model_once(spark):
