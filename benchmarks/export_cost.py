@@ -118,7 +118,7 @@ CASES: dict[str, tuple[str, Callable[[float], Any]]] = {
 }
 _HEADS = {"bare": "alone", "leaves": "with a head", "raw": "with a head that also reads every column"}
 _SPARSE_MODELS = [("lightgbm", "bare"), ("xgboost", "leaves"), ("sklearn", "leaves"), ("lightgbm", "raw")]
-OPTIONS: dict[str, list[str]] = {}
+OPTIONS = {"wide": ["--missing=nan"]}  # the model does not show that its rows were dense
 for (_library, _head), _log_width in product(_SPARSE_MODELS, (12, 16, 20)):
     _case = f"sparse-{_library}-{_head}-{_log_width}"
     _title = f"30 {_library} trees {_HEADS[_head]}, {2**_log_width:,} sparse columns"
