@@ -26,8 +26,8 @@ from treelr_export import Predictor, TreeLRClassifier
 from treelr_export.data.frames import to_rows
 from treelr_export.graph.build import build_model
 from treelr_export.model import evaluate
-from treelr_export.model.columns import Column, encode
-from treelr_export.model.row_plan import category_codes, inputs_of, plan_rows
+from treelr_export.model.columns import UNSEEN, Column, encode
+from treelr_export.model.row_plan import inputs_of, plan_rows
 from treelr_export.model.scorer import CategoryTerm, Scorer
 from treelr_export.predictor.engines import open_session
 from treelr_export.readers.read import read_model
@@ -74,7 +74,7 @@ class PeerFront:
         for read in (read for read in plan.columns if read.column.is_text):
             keys = [*read.column.categories, None]
             weights = np.zeros(len(keys) + 1) if read.weights is None else read.weights[:, 0]
-            codes = category_codes(read.n_categories)
+            codes = np.r_[: read.n_categories, np.nan, np.nan]  # the trees treat an unseen category as missing
             pairs = list(zip(codes.tolist(), weights.tolist(), strict=True))
             tables = dict(zip(keys, range(len(keys)), strict=True)), pa.array(keys, pa.large_string())
             by_key = dict(zip(keys, pairs, strict=False))
@@ -124,6 +124,7 @@ def measure(name: str, source: Any, frame: pd.DataFrame, y: Any, options: Any) -
     rows = to_rows(frame[:16_384], names=signature.names, text=signature.text, columns=scorer.columns)
     matrix = encode(scorer.columns, rows).astype(np.float32)
     expected = evaluate.scores(scorer, matrix[:BATCH].astype(float))
+    matrix[(matrix == UNSEEN) & [column.is_text for column in scorer.columns]] = np.nan
     records = TABLES["Arrow"](frame[: 200_000 if name == MILLION else 16_384]).to_pylist()
     tables = {
         kind: [make(part.reset_index(drop=True)) for part in batches(frame, BATCH)] for kind, make in TABLES.items()

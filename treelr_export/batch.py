@@ -11,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export._format import counted, listing
-from treelr_export.data.model_rows import first_row_of, stream_batches
+from treelr_export.data import libsvm
+from treelr_export.data.model_rows import first_row_of, reads_entries_by_position, stream_batches, stream_matrices
 from treelr_export.data.source import TableLike, TableSource
-from treelr_export.data.tables import FractionCallback, ReadAs, open_table, reading
+from treelr_export.data.stored import RowBlock
+from treelr_export.data.tables import FractionCallback, ReadAs, TableFile, open_table, reading
 from treelr_export.data.writer import escape_notice, writing_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.graph.metadata import ModelLike
@@ -21,6 +23,7 @@ from treelr_export.graph.outputs import specs_of
 from treelr_export.predictor import Predictor
 
 T = TypeVar("T")
+_MAX_DENSE_COLUMNS = 256  # for a wider model, LibSVM rows stay sparse
 
 
 @dataclass(frozen=True)
@@ -147,16 +150,7 @@ def score_file(
             "export the model again with --missing nan."
         )
     keep = table.find_listed(keep)
-    beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
-    reader = predictor._engine.reader
-    blocks = stream_batches(
-        table,
-        reader.columns,
-        named=predictor.signature.named,
-        beside=beside,
-        absent=reader.absent_value,
-        compact=predictor.signature.source.get("compact"),
-    )
+    blocks = _blocks(predictor, table, keep)
     inputs = [*source.inputs, model] if isinstance(model, str | os.PathLike) else source.inputs
     n_rows = n_escaped = 0
 
@@ -170,10 +164,23 @@ def score_file(
                 scores = score_columns(predictor, block_rows, beside=keep, first_row=first_row_of(kept))
             columns = dict(zip(keep, kept.columns, strict=True)) | scores
             write(pa.RecordBatch.from_pydict(columns))
-            n_rows += len(block_rows)
+            n_rows += len(kept.rows)
             if progress:
                 progress(kept.done)
     return ScoredFile(os.fspath(output), n_rows, tuple(columns), predictor.engine, n_escaped)
+
+
+def _blocks(predictor: Predictor, table: TableFile, keep: Sequence[str]) -> Iterator[tuple[object, RowBlock]]:
+    """The model's input, and the kept columns."""
+    reader, signature = predictor._engine.reader, predictor.signature
+    is_wide = table.is_sparse and signature.n_model_columns > _MAX_DENSE_COLUMNS
+    if is_wide and reads_entries_by_position(reader.columns) and set(keep) <= set(libsvm.TEXT):
+        return stream_matrices(table, signature.n_model_columns, keep)
+    beside: list[tuple[str, ReadAs]] = [(name, "text") for name in keep]
+    compact = signature.source.get("compact")
+    return stream_batches(
+        table, reader.columns, named=signature.named, beside=beside, absent=reader.absent_value, compact=compact
+    )
 
 
 def score_columns(

@@ -156,3 +156,17 @@ def test_predictor_reads_the_models_rows_or_the_kept_columns(named, plain):
     kept = X[:, USED]
     for rows in (X, X.tolist(), sparse.csr_matrix(X), frame, frame.to_dict("records"), kept, sparse.coo_matrix(kept)):
         np.testing.assert_allclose(predictor.predict_proba(rows), model.predict_proba(FRAME), atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [[], ["--compact"]])
+def test_predict_keeps_wide_libsvm_rows_sparse(monkeypatch, options):
+    rows = sparse.hstack([sparse.csr_matrix((len(X), 600)), sparse.csr_matrix(X)], format="csr")
+    model = trees().fit(rows, Y)
+    Path("model.pkl").write_bytes(pickle.dumps(model))
+    assert run(["model.pkl", *options]) == 0
+    dump_svmlight_file(rows[:100], Y[:100], "a.svm")
+    dump_svmlight_file(rows[100:], Y[100:], "b.svm")
+    monkeypatch.delattr(libsvm.LibsvmFile, "blocks")
+    scores = predicted("a.svm", "b.svm", "--first-index", "0", "--keep", "label")
+    np.testing.assert_allclose(scores, model.predict_proba(rows)[:, 1], atol=1e-6)
+    assert pd.read_csv("scores.csv")["label"].tolist() == Y.tolist()

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from treelr_export.data.cells import as_typed
 from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import MAX_COLUMNS, Request, RowBlock, line_blocks
 from treelr_export.errors import TreeLRError
@@ -20,6 +21,7 @@ from treelr_export.model.arrays import Array, Ints
 from treelr_export.model.columns import MAX_MODEL_COLUMNS
 
 PREFIX = "libsvm_"  # the column of index 3 is named libsvm_3
+TEXT = ("label", "qid")
 _NUMBER = r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?|(?i:nan|inf|infinity))"
 _ENTRY = rf"(?:0|[1-9]\d{{0,17}}):{_NUMBER}"
 _LINE = rf"^(?:\+?(?P<label>{_NUMBER})\s)?\s*(?:qid:(?P<qid>\d+)\s)?\s*(?P<entries>(?:{_ENTRY}\s+)*)$"
@@ -58,16 +60,18 @@ class LibsvmFile:
             columns = parsed.text | dict(zip(column_names, map(pa.array, dense), strict=True))
             yield RowBlock([columns[name] for name in names], rows, done)
 
-    def matrices(self, indices: Ints) -> Iterator[Any]:
-        """Blocks of rows as CSR matrices, with a column for each of these distinct indices."""
+    def matrices(self, indices: Ints, text: Sequence[str] = ()) -> Iterator[tuple[Any, RowBlock]]:
+        """Blocks of rows as CSR matrices, with a column for each of these distinct indices, and any of `TEXT`."""
         from scipy import sparse
 
         order = np.argsort(indices)
-        for lines, rows, _ in line_blocks(self.file, 1, b"#"):
+        for lines, rows, done in line_blocks(self.file, 1, b"#"):
             parsed = _parse(lines, rows)
             column = order[np.minimum(np.searchsorted(indices, parsed.indices, sorter=order), len(order) - 1)]
             used = indices[column] == parsed.indices
-            yield sparse.csr_matrix((parsed.values[used], (parsed.lines[used], column[used])), (len(rows), len(order)))
+            entries = parsed.values[used], (parsed.lines[used], column[used])
+            block = RowBlock([as_typed(parsed.text[name]) for name in text], rows, done)
+            yield sparse.csr_matrix(entries, (len(rows), len(order))), block
 
 
 def name_of(index: int) -> str:
@@ -94,7 +98,7 @@ def _is_clock(lines: Sequence[str]) -> bool:
 def open_libsvm(file: SourceFile) -> LibsvmFile:
     indices = np.empty(0, np.int64)
     stores_zeros = False
-    has_text = {"label": False, "qid": False}
+    has_text = dict.fromkeys(TEXT, False)
     for lines, rows, _ in line_blocks(file, 1, b"#"):
         parsed = _parse(lines, rows)
         indices = np.union1d(indices, parsed.indices)
@@ -128,7 +132,7 @@ def _parse(lines: list[str], rows: Ints) -> _Lines:
             raise TreeLRError(
                 f"Row {rows[entry_lines[repeated[0]]]} has index {indices[repeated[0]]} twice. Keep one of the entries."
             )
-    return _Lines({name: parts.field(name) for name in ("label", "qid")}, entry_lines, indices, values)
+    return _Lines({name: parts.field(name) for name in TEXT}, entry_lines, indices, values)
 
 
 def model_names(names: Sequence[str], n_columns: int, first_index: int | None) -> list[str]:

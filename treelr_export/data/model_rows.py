@@ -95,21 +95,33 @@ def _read_sparse(table: TableFile, columns: Sequence[Column], absent: float) -> 
 
     from treelr_export.model.csr import as_sparse_rows
 
-    indices = [libsvm.index_of(column.name) for column in columns]
-    by_position = all(index is None for index in indices)
-    if any(column.is_text for column in columns) or (None in indices and not by_position):
+    if reads_entries_by_position(columns):
+        blocks = stream_matrices(table, len(columns))
+    elif not any(column.is_text or libsvm.index_of(column.name) is None for column in columns):
+        blocks, absent = _matrices(table, [column.name for column in columns], ()), 0.0
+    else:
         return None
-    if by_position:
-        with reading(table.path):
-            indices = list(
-                map(libsvm.index_of, libsvm.model_names(table.names, len(columns), table.source.first_index))
-            )
-    blocks: list[Any] = []
-    for part in table.parts:
+    return as_sparse_rows(sparse.vstack([matrix for matrix, _ in blocks]), absent)
+
+
+def reads_entries_by_position(columns: Sequence[Column]) -> bool:
+    return not any(column.is_text or libsvm.index_of(column.name) is not None for column in columns)
+
+
+def stream_matrices(table: TableFile, n_columns: int, beside: Sequence[str] = ()) -> Iterator[tuple[Any, RowBlock]]:
+    """A LibSVM table as CSR matrices for a model that `reads_entries_by_position`, each with any of `libsvm.TEXT`."""
+    with reading(table.path):
+        names = libsvm.model_names(table.names, n_columns, table.source.first_index)
+    return _matrices(table, names, beside)
+
+
+def _matrices(table: TableFile, names: Sequence[str], beside: Sequence[str]) -> Iterator[tuple[Any, RowBlock]]:
+    indices = np.array(list(map(libsvm.index_of, names)))
+    for position, part in enumerate(table.parts):
         assert isinstance(part.stored, libsvm.LibsvmFile)
         with reading(part.title):
-            blocks += part.stored.matrices(np.array(indices))
-    return as_sparse_rows(sparse.vstack(blocks), absent if by_position else 0.0)
+            for matrix, block in part.stored.matrices(indices, beside):
+                yield matrix, replace(block, done=(position + block.done) / len(table.parts), file=part.title)
 
 
 def _match(
