@@ -69,7 +69,9 @@ def test_every_route_gives_the_scores_of_the_training_file(seed, lost, tmp_path,
         *containers(pd.read_csv("rows.csv", dtype=str, keep_default_na=False)),
         pl.read_csv("rows.csv", infer_schema=False),
     ]
-    inferred = [*containers(pd.read_csv("rows.csv")), pl.read_csv("rows.csv"), pyarrow.csv.read_csv("rows.csv")]
+    inferred, frame = [pl.read_csv("rows.csv"), pyarrow.csv.read_csv("rows.csv")], pd.read_csv("rows.csv")
+    kept_text = lost and pd.api.types.is_string_dtype(frame[lost])  # as pandas 2 does with a huge exponent
+    (as_text if kept_text else inferred).extend(containers(frame))
     for scorer in (Predictor("m.onnx"), Predictor(plain), model):
         for X in as_text if lost else as_text + inferred:
             np.testing.assert_allclose(scorer.predict_proba(X)[:, 1], expected, atol=1e-6)

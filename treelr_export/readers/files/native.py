@@ -54,6 +54,8 @@ def load_xgboost(data: bytes) -> object:
     wrappers = {"classifier": xgboost.XGBClassifier, "regressor": xgboost.XGBRegressor, "ranker": xgboost.XGBRanker}
     wrapper = wrappers.get(json.loads(saved_by).get("_estimator_type"), xgboost.XGBRanker)()
     wrapper.load_model(raw)
+    if "c" in (booster.feature_types or ()):
+        wrapper.enable_categorical = True  # which older releases do not restore
     return wrapper
 
 
