@@ -171,6 +171,8 @@ def _is_column(values: Any) -> bool:
 def _unwrapped(values: Any) -> Any:
     if hasattr(values, "iloc"):
         return values.array
+    if hasattr(values, "to_arrow"):  # older polars cannot stream a categorical Series
+        return values.to_arrow()
     if hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__"):
         import pyarrow as pa
 
