@@ -18,10 +18,9 @@ LANE_ROWS = 4  # how many rows the lanes can take side by side
 TILE_BYTES = 32  # how much of each row the block engine transposes at a time
 AREAS = (
     *("sums", "row", "reached", "moving", "columns", "ranks", "ladder", "candidates", "indices", "masks"),
-    *("numbers", "cells", "keys", "found", "registers", "matrix"),
+    *("numbers", "values", "lengths", "found", "words", "tags", "addresses", "gathered", "valid", "marks"),
+    *("registers", "matrix"),
 )
-CELL = np.dtype([("value", "u8"), ("length", "u8")])  # see `rows.reading`
-KEY = np.dtype([("word", "u8"), ("slot", "u4"), ("tag", "u4")])  # see `rows.lookup`
 
 # `allocate(context, size)` returns memory or null; `release(context, memory)` frees it.
 ALLOCATOR = np.dtype([("allocate", POINTER), ("release", POINTER), ("context", POINTER)])
@@ -33,7 +32,7 @@ STATE = np.dtype(
         *((name, "u8") for name in ("n_outputs", "scratch_size", *AREAS)),
     ]
 )
-POOL_AT = 256
+POOL_AT = -(-STATE.itemsize // CACHE_LINE) * CACHE_LINE
 TABLES_AT = POOL_AT + POOL_SLOTS * CACHE_LINE
 # Strides are in bytes. `scores` is float32 (n_rows, n_outputs); `best` is int64 (n_rows,), or null.
 JOB = np.dtype(
@@ -197,10 +196,10 @@ def area_sizes(tables: Tables, rows: RowTables, isa: Isa) -> dict[str, Value | i
         "indices": fmt.GROUP_PIECES * 8 * size,
         "masks": tables.n_masks * size,
         # Before and after the trees.
-        "numbers": 8 * isa.block_rows,
-        "cells": CELL.itemsize * isa.block_rows,
-        "keys": KEY.itemsize * isa.block_rows,
-        "found": 4 * isa.block_rows,
+        **dict.fromkeys(("numbers", "values", "words", "addresses"), 8 * isa.block_rows + CACHE_LINE),
+        **dict.fromkeys(("lengths", "found", "tags"), 4 * isa.block_rows + CACHE_LINE),
+        **dict.fromkeys(("valid", "marks"), isa.block_rows // 8 + 8),
+        "gathered": 16 * isa.block_rows + CACHE_LINE,
         "registers": rows["n_registers"] * (8 * isa.block_rows),
         "matrix": (~rows.reads_x_itself).to(I64) * tables["n_columns"] * tables["item_size"] * isa.block_rows,
     }

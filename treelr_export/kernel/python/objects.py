@@ -5,36 +5,37 @@ from llvmlite import ir
 
 from treelr_export.kernel.builder import F64, I64, PTR, Builder, Operand
 from treelr_export.kernel.python.binding import BINDING, HEAD, Entry
-from treelr_export.kernel.rows.reading import ABSENT_KEY, FLOAT32, FLOAT64, INPUT, INTEGER, NO_VALUE
-from treelr_export.kernel.stage import CELL
+from treelr_export.kernel.rows.passes import FLOAT32, FLOAT64, INTEGER
+from treelr_export.kernel.rows.reading import ABSENT_KEY, INPUT, NO_VALUE
 
 
 def emit_read_objects(module: ir.Module) -> Builder:
     """An `INPUT`'s `read`. Its `context` is the binding, and its `data` is a key if the objects are dicts."""
     read_one = _emit_read_object(module)
-    b = Builder(module, "read_objects", [PTR, PTR, I64])
-    with b.loop(0, b.args[2]) as row:
-        b.call(read_one, b.args[0], b.args[1].record(CELL, row).start)
+    b = Builder(module, "read_objects", [PTR, PTR, PTR, I64])
+    with b.loop(0, b.args[3]) as row:
+        b.call(read_one, b.args[0], b.args[1] + row * 8, b.args[2] + row * 4)
     b.ret()
     return b
 
 
 def _emit_read_object(module: ir.Module) -> Builder:
-    b = Entry(module, "read_object", [PTR, PTR])
-    source, cell = b.args[0].record(INPUT), b.args[1].record(CELL)
+    b = Entry(module, "read_object", [PTR, PTR, PTR])
+    source, index = b.args[0].record(INPUT), b.args[1].get("u8")
     b.binding = source["context"].record(BINDING)
 
     def give(value: Operand, length: Operand) -> None:
-        cell["value"], cell["length"] = value, length
+        b.args[1].put("u8", 0, value)
+        b.args[2].put("u4", 0, length)
         b.ret()
 
     def give_up(reason: int = 1) -> None:
         source["undecided"] |= reason
         give(0, 0)
 
-    with b.when(cell["value"].equals(NO_VALUE)):
+    with b.when(index.equals(NO_VALUE)):
         give(0, 0)
-    found = b.variable((source["values"] + cell["value"] * source["stride"]).load(PTR))
+    found = b.variable((source["values"] + index * source["stride"]).load(PTR))
     with b.when(source["data"].differs(0)):
         with b.when(~b.is_a(found.value, dict), rarely=True):
             give_up()

@@ -15,7 +15,7 @@ from llvmlite import ir
 from treelr_export.kernel.builder import I64, POINTER, PTR, Builder, Record, Value
 from treelr_export.kernel.python.binding import ARRAY, BINDING, DTYPE, LIST, Entry
 from treelr_export.kernel.python.objects import emit_read_objects
-from treelr_export.kernel.rows.reading import INPUT, KINDS, NUMBER_KINDS
+from treelr_export.kernel.rows.reading import INPUT, KINDS, NUMBER_KINDS, STRIDES
 
 # The Arrow C data interface.
 ARROW_SCHEMA = np.dtype(
@@ -32,7 +32,6 @@ ARROW_ARRAY = np.dtype(
     ]
 )
 _ARROW_FORMATS = dict(zip("gflisc" + "LISC", NUMBER_KINDS, strict=True)) | {"u": "text32", "U": "text64", "vu": "views"}
-_STRIDES = {kind: np.dtype(kind).itemsize for kind in NUMBER_KINDS} | {"text32": 4, "text64": 8, "views": 16}
 _NUMPY_KINDS = {dtype.num: dtype.str[1:] for dtype in map(np.dtype, "bhilqBHILQfd")}
 _NUMPY_KINDS |= {np.dtype(bool).num: "u1", np.dtype(object).num: "objects"}
 _UNKNOWN = len(KINDS)
@@ -59,10 +58,13 @@ def _emit_describe_values(module: ir.Module) -> Builder:
         _return_length(b, column, n_values)
 
     with b.when(b.is_a(source, str)):
-        column["data"] = source
         with b.when(b.is_a(rows, list)):
+            column["data"] = source
             objects(rows.record(LIST)["items"], rows.record(LIST)["length"])
-        codes.store(rows)
+        value = b.api("PyDict_GetItem", rows, source)  # now, so that all the row's values are fetched side by side
+        for offset in (0, 56):
+            (value + offset).prefetch()
+        codes.store(value)
         objects(codes, 1)
     with b.when(b.is_a(source, list)):
         objects(source.record(LIST)["items"], source.record(LIST)["length"])
@@ -141,7 +143,7 @@ def _emit_describe_buffers(module: ir.Module) -> Builder:
     column["kind"] = _UNKNOWN
     for name, kind in _ARROW_FORMATS.items():
         with b.when(letters.value.equals(int.from_bytes(name.encode(), "little"))):
-            column["kind"], column["stride"] = KINDS.index(kind), _STRIDES[kind]
+            column["kind"], column["stride"] = KINDS.index(kind), STRIDES[kind]
     with b.when(column["kind"].equals(_UNKNOWN)):
         b.ret(_FAILED)
     buffers, offset = array["buffers"], array["offset"] + skipped

@@ -2,16 +2,18 @@
 
 A *key* is a cell's length and first eight bytes, or its number. The table is an array of 32-bit slots with linear
 probing, at most a quarter full. A slot is 0, or holds some bits of a key's hash and the index of its entry. A block of
-cells takes three passes, so that the cache misses of one row overlap with those of the next:
+cells takes several passes, in which arithmetic on vectors alternates with copying from each row's address:
 
-    hash the key, and prefetch its slots
-    of four slots, take one with the same bits, and prefetch its entry
-    compare the entry's length and bytes with the cell's; where four slots cannot decide, probe one at a time
+    copy the first eight bytes; hash them, with any later ones
+    copy the four slots from there; take one with the same bits
+    copy its entry; compare the length and bytes with the cell's
+    where four slots cannot decide, probe one at a time
 
 Only the comparison finds a category, so one never matches another.
 """
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 from llvmlite import ir
@@ -19,8 +21,8 @@ from llvmlite import ir
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import I32, I64, POINTER, PTR, Builder, Record, Value, vector
 from treelr_export.kernel.isa import Isa
-from treelr_export.kernel.rows.reading import INTEGER
-from treelr_export.kernel.stage import CACHE_LINE, CELL, KEY, RowTables, Stage
+from treelr_export.kernel.rows.passes import INTEGER, MIN_ROWS_FOR_VECTORS, CellStage, PerRow
+from treelr_export.kernel.stage import CACHE_LINE, RowTables, Stage
 
 WINDOW = vector(I32, 4)
 SLOTS_PER_KEY = 4
@@ -32,18 +34,21 @@ _INDEX = np.dtype(
 _PAGE = 4096
 
 
+def _word_address(b: Builder, text: Value, length: Value) -> tuple[Value, Value]:
+    """Where to read eight bytes that hold a text's first ones, within its pages of memory, and how many come before."""
+    n_before = b.select(text % _PAGE > _PAGE - 8, 8 - b.minimum(length, 8), 0)
+    return b.select(length - 1 < INTEGER - 1, text - n_before, b.constant([0]).to(I64)), n_before
+
+
+def _word_from(b: Builder, read: Value, n_before: Value, length: Value) -> Value:
+    """The text's bytes, with zeros above them. An empty text reads zeros."""
+    n_after = (8 - b.minimum(length, 8)) % 8
+    return read >> n_before % 8 * 8 << n_after * 8 >> n_after * 8
+
+
 def first_word(b: Builder, text: Value, length: Value) -> Value:
-    """Up to eight bytes, with zeros above them. It reads past a short text only within that text's page of memory."""
-    n_bytes = b.minimum(length, 8)
-    address = b.select(length.equals(0), b.constant([0, 0]), text)
-    word = b.variable(0)
-    for is_at_page_end in b.branches(address.to(I64) % _PAGE > _PAGE - 8):
-        if is_at_page_end:
-            word.value = (address + (n_bytes - 8) * length.differs(0).to(I64)).get("u8") >> (64 - 8 * n_bytes) % 64
-        else:
-            word.value = address.get("u8")
-    masks = b.constant([(1 << 8 * count) - 1 for count in range(8)] + [-1])
-    return word.value & masks.get("u8", n_bytes)
+    address, n_before = _word_address(b, text.to(I64), length)
+    return _word_from(b, address.to(PTR).get("u8"), n_before, length)
 
 
 def later_words(b: Builder, length: Value, visit: Callable[[Value], None]) -> None:
@@ -53,8 +58,8 @@ def later_words(b: Builder, length: Value, visit: Callable[[Value], None]) -> No
 
 
 def mixed(word: Value) -> Value:
-    product = (word ^ 0x2D358DCCAA6C78A5).to(ir.IntType(128)) * 0x9E3779B97F4A7C15
-    return product.to(I64) ^ (product >> 64).to(I64)
+    product = word * 0x9E3779B97F4A7C15
+    return (product ^ product >> 32) * 0xD6E8FEB86659FD93
 
 
 def first_slot(hashed: Value, n_slots: Value) -> Value:
@@ -63,19 +68,26 @@ def first_slot(hashed: Value, n_slots: Value) -> Value:
 
 def _key(b: Builder, value: Value, length: Value) -> tuple[Value, Value]:
     """A cell's word and hash."""
-    word, hashed = b.variable(value), b.variable(0)
-    for is_text in b.branches(length < INTEGER):
-        if is_text:
-            text = value.to(PTR)
-            word.value = first_word(b, text, length)
-        hashed.value = mixed(word.value)
-        if is_text:
+    word = b.select(length < INTEGER, first_word(b, value, length), value)
+    whole = b.variable(word)
+    with b.when(_is_long(length)):
+        whole.value = _with_later_words(b, word, value, length)
+    return word, mixed(whole.value)
 
-            def add(at: Value, text: Value = text) -> None:
-                hashed.value = mixed(hashed.value ^ (text + at).get("u8"))
 
-            later_words(b, length, add)
-    return word.value, hashed.value
+def _is_long(length: Value) -> Value:
+    return length - 9 < INTEGER - 9
+
+
+def _with_later_words(b: Builder, word: Value, value: Value, length: Value) -> Value:
+    """What is hashed for a long text."""
+    whole = b.variable(word)
+
+    def add(at: Value) -> None:
+        whole.value = mixed(whole.value) ^ (value.to(PTR) + at).get("u8")
+
+    later_words(b, length, add)
+    return whole.value
 
 
 def _tag(hashed: Value, entry_bits: Value) -> Value:
@@ -85,7 +97,7 @@ def _tag(hashed: Value, entry_bits: Value) -> Value:
 def _is_equal(b: Builder, entry: Record, stored: Value, word: Value, value: Value, length: Value) -> Value:
     """Whether an entry holds a cell. `stored` is the section `text`."""
     equal = b.variable(entry["word"].equals(word) & entry["length"].equals(length))
-    with b.when(length - 9 < INTEGER - 9):
+    with b.when(_is_long(length)):
         text = value.to(PTR)
         other, differences = b.select(equal.value, stored + entry["start"], text), b.variable(0)
 
@@ -170,35 +182,71 @@ def build_indexes(b: Builder, rows: RowTables, memory: Value, probe: Builder) ->
 
 
 def emit_look_up(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
-    """`look_up(column's index)` fills the area `found` from `cells`, which hold text, or numbers marked `INTEGER`."""
-    b = Stage(module, isa, "look_up", 1)
-    index, n_rows = b.state["indexes"].record(_INDEX, b.args[3]), b.job["n_rows"]
-    slots, entries, n_slots, no_entry, entry_bits = (index[name] for name in _INDEX.names or ())
-    cells, keys, found = b.area("cells"), b.area("keys"), b.area("found")
-    n_categories, stored = b.rows.record("columns", b.args[3])["n_categories"], b.rows.section("text")
+    """`look_up(column's index)` fills `found` from the cells, which hold text, or numbers marked `INTEGER`."""
+    b = CellStage(module, isa, "look_up", 1)
+    index, stored = b.state["indexes"].record(_INDEX, b.args[3]), b.rows.section("text")
+    n_categories, no_entry = b.rows.record("columns", b.args[3])["n_categories"], index["no_entry"]
 
-    with b.loop(0, n_rows) as row:
-        cell, key = cells.record(CELL, row), keys.record(KEY, row)
-        key["word"], hashed = _key(b, cell["value"], cell["length"])
-        key["slot"], key["tag"] = (slot := first_slot(hashed, n_slots)), _tag(hashed, entry_bits)
-        (slots + slot * 4).prefetch()
+    def category_of(entry: Value, element: ir.Type = I64) -> Value:
+        unseen = (n_categories + 1).to(element)
+        lower = b.minimum(entry, entry - unseen)  # the one that has not wrapped around
+        return b.select(entry.differs(no_entry.to(element)), lower, unseen)
 
-    with b.loop(0, n_rows) as row:
-        key = keys.record(KEY, row)
-        window = (slots + key["slot"] * 4).load(WINDOW)
-        lowest = b.call("llvm.vector.reduce.umin.v4i32", window ^ key["tag"].to(I32), result=I32).to(I64)
-        key["slot"] = candidate = b.minimum(lowest, no_entry)
-        key["tag"] = (b.any(window.equals(0)) & (lowest > entry_bits)).to(I64)  # now: whether it is surely unseen
-        entries.record(_ENTRY, candidate).start.prefetch()
+    def by_probe(row: Value) -> None:
+        slot = b.call(probe, index.start, stored, b.values[row], b.lengths[row]).get("u4")
+        b.found[row] = category_of(b.select(slot.equals(0), no_entry, slot & index["entry_bits"]))
 
-    with b.loop(0, n_rows) as row:
-        cell, key = cells.record(CELL, row), keys.record(KEY, row)
-        value, length, entry = cell["value"], cell["length"], b.variable(key["slot"])
-        equal = _is_equal(b, entries.record(_ENTRY, entry.value), stored, key["word"], value, length)
-        with b.when((equal.to(I64) | key["tag"]).equals(0), rarely=True):
-            slot = b.call(probe, index.start, stored, value, length).get("u4")
-            entry.value = b.select(slot.equals(0), no_entry, slot & entry_bits)
-        category = b.minimum(entry.value, entry.value - (n_categories + 1))  # the smaller one has not wrapped around
-        found.put("u4", row, b.select(entry.value.equals(no_entry), n_categories + 1, category))
+    with b.when(b.n_rows < MIN_ROWS_FOR_VECTORS):
+        with b.loop(0, b.n_rows) as row:
+            by_probe(row)
+        b.ret()
+
+    words, addresses, is_unseen = (PerRow(b, *area) for area in (("words", I64), ("addresses", I64), ("tags", I32)))
+    _read_words(b, words, addresses)
+    with b.marked() as row:  # long text, whose first bytes may be those of many entries
+        addresses[row] = _with_later_words(b, words[row], b.values[row], b.lengths[row])
+    _find_candidates(b, index, addresses, is_unseen)
+    entries = b.gather(addresses, _ENTRY.itemsize)
+    with b.vectors() as row:
+        word, rest = b.fields(entries + row * _ENTRY.itemsize, I64, 2)
+        length, is_sure = b.lengths.load(row), is_unseen.load(row).differs(0)
+        is_equal = word.equals(words.load(row)) & rest.to(I32).equals(length)
+        b.mark(row, ~is_sure & (~is_equal | _is_long(length)))
+        b.found.store(row, category_of(b.found.load(row), I32))
+    with b.marked() as row:
+        entry = entries.record(_ENTRY, row)
+        with b.when(~_is_equal(b, entry, stored, words[row], b.values[row], b.lengths[row]), rarely=True):
+            by_probe(row)
     b.ret()
     return b
+
+
+def _read_words(b: CellStage, words: PerRow, hashed: PerRow) -> None:
+    """Write each cell's word to both, and mark long text."""
+    with b.vectors() as row:
+        hashed.store(row, _word_address(b, b.values.load(row), b.lengths.load(row).to(I64))[0])
+    read = b.gather(hashed, 8)
+    with b.vectors() as row:
+        value, length = b.values.load(row), b.lengths.load(row).to(I64)
+        word = _word_from(b, (read + row * 8).load(value.type), _word_address(b, value, length)[1], length)
+        for area in (words, hashed):
+            area.store(row, b.select(length < INTEGER, word, value))
+        b.mark(row, _is_long(b.lengths.load(row)))
+
+
+def _find_candidates(b: CellStage, index: Record, addresses: PerRow, tags: PerRow) -> None:
+    """From what is to be hashed, in `addresses`, to an entry's index in `found` and its address. `tags` then holds
+    whether the cell is surely unseen."""
+    slots, entries, n_slots = index["slots"].to(I64), index["entries"].to(I64), index["n_slots"] & 2**32 - 1
+    no_entry, entry_bits = index["no_entry"].to(I32), index["entry_bits"]
+    with b.vectors() as row:
+        hashed = mixed(addresses.load(row))
+        tags.store(row, _tag(hashed, entry_bits))
+        addresses.store(row, first_slot(hashed, n_slots) * 4 + slots)
+    windows = b.gather(addresses, 16)
+    with b.vectors() as row:
+        window = b.fields(windows + row * 16, I32, 4)
+        lowest = reduce(b.minimum, (slot ^ tags.load(row) for slot in window))
+        tags.store(row, reduce(b.minimum, window).equals(0) & (lowest > entry_bits.to(I32)))
+        b.found.store(row, candidate := b.minimum(lowest, no_entry))
+        addresses.store(row, candidate.to(I64) * _ENTRY.itemsize + entries)

@@ -8,14 +8,17 @@ Whatever the kernel cannot be sure to read as Python would, it marks as `undecid
 import numpy as np
 from llvmlite import ir
 
-from treelr_export.kernel.builder import F64, I64, POINTER, PTR, Builder, Value, scalar_type, vector
+from treelr_export.kernel.builder import F64, I32, I64, POINTER, PTR, Builder, Record, Value, scalar_type, vector
 from treelr_export.kernel.isa import Isa
-from treelr_export.kernel.stage import CELL, Stage
+from treelr_export.kernel.rows.passes import FLOAT32, FLOAT64, INTEGER, CellStage
+from treelr_export.kernel.stage import Stage
 from treelr_export.model.row_plan import MISSING_ID
 
 NUMBER_KINDS = ("f8", "f4", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1")
 # `ids` is X_int. Text has offsets of 32 or 64 bits, or is in Arrow's string views.
 KINDS = (*NUMBER_KINDS, "ids", "text32", "text64", "views", "objects")
+_TEXT_STRIDES = {"text32": 4, "text64": 8, "views": 16}
+STRIDES = {kind: np.dtype(kind).itemsize for kind in NUMBER_KINDS} | _TEXT_STRIDES  # of an Arrow array
 _VECTOR_KINDS = ("f8", "f4", "i8", "i4")
 INPUT = np.dtype(
     [
@@ -27,7 +30,7 @@ INPUT = np.dtype(
         ("first_bit", "u8"),
         ("n_values", "u8"),
         ("codes", POINTER),  # the INPUT of each row's index into the values; or null
-        ("read", POINTER),  # for objects: `read(input, cells, n_cells)` replaces each index in `value` with its cell
+        ("read", POINTER),  # for objects: `read(input, values, lengths, n)` replaces each index in `values` with a cell
         ("context", POINTER),
         ("spellings", POINTER),  # see `spellings`; or null, if text that is no category is unseen
         ("n_spelling_slots", "u8"),
@@ -37,51 +40,95 @@ INPUT = np.dtype(
         ("undecided", "u8"),
     ]
 )
-# A cell is text if its `length` is below these, and then `value` is its address. A missing value is empty text.
-INTEGER, FLOAT64, FLOAT32 = range(2**31 + 1, 2**31 + 4)
 NO_VALUE = 2**64 - 1
 ABSENT_KEY = 2  # in `undecided`: only a row's dict lacked the column, and the value was read as missing
 
 
 def emit_read_cells(module: ir.Module, isa: Isa) -> Stage:
-    """`read_cells(input)` fills the area `cells`."""
-    b = Stage(module, isa, "read_cells", 1)
-    source, cells, n_rows = b.args[3].to(PTR).record(INPUT), b.area("cells"), b.job["n_rows"]
-    has_codes, first_row = source["codes"].differs(0), b.job["first_row"]
+    """`read_cells(input)` fills the block's cells."""
+    b = CellStage(module, isa, "read_cells", 1)
+    source = b.args[3].to(PTR).record(INPUT)
+    has_codes, is_objects = source["codes"].differs(0), source["kind"].equals(KINDS.index("objects"))
     with b.when(has_codes):
         b.run(b, source["codes"].to(I64))
-    validity, first_bit, n_values = source["validity"], source["first_bit"], source["n_values"]
-    is_plain = ~has_codes & validity.equals(0) & source["kind"].differs(KINDS.index("objects"))
-    with b.when(~is_plain):  # put each row's index in its cell, or NO_VALUE
-        for is_coded in b.branches(has_codes):
-            with b.loop(0, n_rows) as row:
-                cell = cells.record(CELL, row)
-                index, is_valid = first_row + row, b.value(1).equals(1)
-                if is_coded:
-                    is_valid = cell["length"].equals(INTEGER) & (cell["value"] < n_values)
-                    index = b.select(is_valid, cell["value"], 0)
-                bit = b.variable(is_valid)
-                with b.when(validity.differs(0) & (n_values > 0)):
-                    bit.value &= _bit(validity, first_bit + index)
-                cell["value"] = index | bit.value.to(I64) - 1
-
-    values, stride, data = source["values"], source["stride"], source["data"]
-    nothing = b.constant([0, 0])
-    for kind in (KINDS[index] for index in b.cases(source["kind"], range(len(KINDS)))):
-        if kind == "objects":
-            b.call(source["read"], source.start, cells, n_rows)
-            continue
-        with b.loop(0, n_rows) as row:
-            cell = cells.record(CELL, row)
-            index = b.select(is_plain, first_row + row, cell["value"])
-            is_null = index.equals(NO_VALUE)
-            value, length = _cell(b, kind, b.select(is_null, nothing, values + index * stride), data)
-            if kind == "u8":
-                with b.when(value >= 2**63):
-                    source["undecided"] = 1
-            cell["value"], cell["length"] = value, length & is_null.to(I64) - 1
+    for by_index in b.branches(has_codes | is_objects):
+        if by_index:
+            _write_indices(b, source)
+        for kind in (KINDS[index] for index in b.cases(source["kind"], range(len(KINDS) - (not by_index)))):
+            if kind == "objects":
+                b.call(source["read"], source.start, b.values.start, b.lengths.start, b.n_rows)
+            else:
+                _read_items(b, source, kind, by_index)
+        if not by_index:
+            with b.when(source["validity"].differs(0)):
+                _copy_validity(b, source)
+                with b.vectors() as row:
+                    b.lengths.store(row, b.select(b.bits("valid", row), b.lengths.load(row), 0))
+    b.lengths.store(b.n_rows, 0)
+    with b.when(source["kind"].equals(KINDS.index("views"))):
+        with b.vectors() as row:
+            b.mark(row, b.lengths.load(row) > 12)
+        with b.marked() as row:  # longer text is not in the view itself
+            view = b.values[row].to(PTR)
+            b.values[row] = (source["data"].get(POINTER, view.get("u4", 1)) + view.get("u4", 2)).to(I64)
     b.ret()
     return b
+
+
+def _write_indices(b: CellStage, source: Record) -> None:
+    """Put each row's index among the values in its cell's `value`, or NO_VALUE. The cells hold any codes."""
+    validity, first_bit, n_values = source["validity"], source["first_bit"], source["n_values"]
+    first_row = b.job["first_row"]
+    for is_coded in b.branches(source["codes"].differs(0)):
+        with b.loop(0, b.n_rows) as row:
+            index, is_valid = first_row + row, b.value(1).equals(1)
+            if is_coded:
+                is_valid = b.lengths[row].equals(INTEGER) & (b.values[row] < n_values)
+                index = b.values[row] & 0 - is_valid.to(I64)
+            bit = b.variable(is_valid)
+            with b.when(validity.differs(0) & (n_values > 0)):
+                bit.value &= _bit(validity, first_bit + index)
+            b.values[row] = index | bit.value.to(I64) - 1
+
+
+def _read_items(b: CellStage, source: Record, kind: str, by_index: bool) -> None:
+    items, stride, data, done = source["values"], source["stride"], source["data"], b.value(0)
+    first = items + b.job["first_row"] * stride
+    if kind in _TEXT_STRIDES and not by_index:
+        done = b.select(stride.equals(_TEXT_STRIDES[kind]), b.n_rows // b.lanes * b.lanes, 0)
+        with b.loop(0, done, b.lanes) as row:
+            _read_text_vector(b, kind, row, first + row * _TEXT_STRIDES[kind], data)
+    with b.loop(done, b.n_rows) as row:
+        address, kept = first + row * stride, b.value(-1)
+        if by_index:
+            is_null = b.values[row].equals(NO_VALUE)
+            address, kept = b.select(is_null, b.constant([0, 0]), items + b.values[row] * stride), is_null.to(I64) - 1
+        value, length = _cell(b, kind, address, data)
+        if kind == "u8":
+            with b.when(value >= 2**63):
+                source["undecided"] = 1
+        b.values[row], b.lengths[row] = value, length & kept
+
+
+def _read_text_vector(b: CellStage, kind: str, row: Value, address: Value, data: Value) -> None:
+    if kind == "views":
+        offsets = Value(b, vector(I64, b.lanes)([16 * lane + 4 for lane in range(b.lanes)]))
+        b.values.store(row, offsets + address.to(I64))
+        b.lengths.store(row, b.fields(address, I32, 4)[0])
+        return
+    size = _TEXT_STRIDES[kind]
+    start, end = ((address + at).load(vector(ir.IntType(8 * size), b.lanes)) for at in (0, size))
+    b.values.store(row, start.to(I64) + data.to(I64))
+    b.lengths.store(row, b.minimum(end - start, 2**31))
+
+
+def _copy_validity(b: Stage, source: Record) -> None:
+    """Fill the area `valid` with the block's bits."""
+    validity, first = source["validity"], source["first_bit"] + b.job["first_row"]
+    last_byte = (first + b.job["n_rows"] - 1) // 8
+    with b.loop(first // 8, last_byte + 1) as at:
+        two_bytes = validity.get("u1", at) | validity.get("u1", b.minimum(at + 1, last_byte)) << 8
+        b.area("valid").put("u1", at - first // 8, two_bytes >> first % 8)
 
 
 def _bit(bits: Value, index: Value) -> Value:
@@ -93,11 +140,8 @@ def _cell(b: Builder, kind: str, address: Value, data: Value) -> tuple[Value, Va
     if kind in ("text32", "text64"):
         start, end = (address.get("u4" if kind == "text32" else "u8", index) for index in (0, 1))
         return (data + start).to(I64), b.minimum(end - start, 2**31)
-    if kind == "views":  # up to 12 bytes are in the view itself
-        length, text = address.get("u4"), b.variable(address + 4)
-        with b.when(length > 12):
-            text.value = data.get(POINTER, address.get("u4", 2)) + address.get("u4", 3)
-        return text.value.to(I64), length
+    if kind == "views":
+        return address.to(I64) + 4, address.get("u4")
     if kind == "ids":
         return address.get("i8"), b.select(address.get("i8").differs(MISSING_ID), b.value(INTEGER), 0)
     value = address.load(scalar_type(np.dtype(kind)))
@@ -108,15 +152,14 @@ def _cell(b: Builder, kind: str, address: Value, data: Value) -> tuple[Value, Va
 
 def emit_read_numbers(module: ir.Module, isa: Isa, read_cells: Stage) -> Stage:
     """`read_numbers(input)` fills the area `numbers` with float64, and NaN for a missing value."""
-    b = Stage(module, isa, "read_numbers", 1)
+    b = CellStage(module, isa, "read_numbers", 1)
     source, numbers, n_rows = b.args[3].to(PTR).record(INPUT), b.area("numbers"), b.job["n_rows"]
     lanes, stride = b.simd.size // 8, source["stride"]
     (numbers + (n_rows - 1) // lanes * b.simd.size).store(b.value(0, b.simd.of(F64)))
     with b.when(source["codes"].differs(0) | (source["kind"] >= len(NUMBER_KINDS))):
         b.run(read_cells, b.args[3])
         with b.loop(0, n_rows) as row:
-            cell = b.area("cells").record(CELL, row)
-            value, length = cell["value"], cell["length"]
+            value, length = b.values[row], b.lengths[row]
             with b.when(length - 1 < 2**31, rarely=True):
                 source["undecided"] = 1
             number = b.select(length.equals(INTEGER), value.to(F64, signed=True), value.view(F64))
@@ -133,8 +176,11 @@ def emit_read_numbers(module: ir.Module, isa: Isa, read_cells: Stage) -> Stage:
                 (numbers + row * 8).store((values + row * size).load(vector(element, lanes)).to(F64, signed=signed))
         with b.loop(n_vector_rows, n_rows) as row:
             numbers.put("f8", row, (values + row * stride).load(element).to(F64, signed=signed))
-    validity, first_bit = source["validity"], source["first_bit"] + b.job["first_row"]
-    with b.when(validity.differs(0)), b.loop(0, n_rows) as row:  # all ones is a NaN
-        numbers.put("u8", row, numbers.get("u8", row) | _bit(validity, first_bit + row).to(I64) - 1)
+    with b.when(source["validity"].differs(0)):
+        _copy_validity(b, source)
+        with b.vectors() as row:
+            (numbers + row * 8).store(
+                b.select(b.bits("valid", row), (numbers + row * 8).load(vector(F64, b.lanes)), np.nan)
+            )
     b.ret()
     return b

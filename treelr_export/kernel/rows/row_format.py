@@ -16,7 +16,7 @@ from treelr_export.kernel import format as fmt
 Size = TypeVar("Size", bound=Any)
 
 MAX_REGISTERS = 2**20
-MAX_CATEGORIES = 2**28  # in one column; a 2 GB file holds fewer
+MAX_CATEGORIES = 2**27  # in one column; a 2 GB file holds fewer
 STEP_KINDS = (
     *("sigmoid", "probit", "exp", "softplus", "signed_square", "softmax", "normalize", "standardize", "complement"),
     *("affine", "interpolate", "log", "copy"),

@@ -12,8 +12,9 @@ from llvmlite import ir
 from treelr_export.kernel.builder import I32, I64, PTR, Builder, Value
 from treelr_export.kernel.isa import Isa
 from treelr_export.kernel.rows.lookup import WINDOW, first_slot, first_word, later_words, mixed
-from treelr_export.kernel.rows.reading import INPUT, INTEGER
-from treelr_export.kernel.stage import CELL, Stage
+from treelr_export.kernel.rows.passes import INTEGER, CellStage
+from treelr_export.kernel.rows.reading import INPUT
+from treelr_export.kernel.stage import Stage
 
 _ZERO = ord("0")
 _EACH_BYTE = 0x0101010101010101
@@ -52,11 +53,10 @@ def _loose_hash(b: Builder, text: Value, length: Value) -> tuple[Value, Value, V
 
 def emit_check_spellings(module: ir.Module, isa: Isa) -> Stage:
     """`check_spellings(input, index of unseen)` marks the input as undecided unless its unseen text surely is."""
-    b = Stage(module, isa, "check_spellings", 2)
-    source, unseen_rows, n_unseen = b.args[3].to(PTR).record(INPUT), b.area("keys"), b.variable(0)
-    with b.loop(0, b.job["n_rows"]) as row:
-        unseen_rows.put("u4", n_unseen.value, row)
-        n_unseen.value += b.area("found").get("u4", row).equals(b.args[4]).to(I64)
+    b = CellStage(module, isa, "check_spellings", 2)
+    source = b.args[3].to(PTR).record(INPUT)
+    with b.vectors() as row:
+        b.mark(row, b.found.load(row).equals(b.args[4].to(I32)))
 
     def undecided_if(condition: Value) -> None:
         with b.when(condition, rarely=True):
@@ -64,9 +64,8 @@ def emit_check_spellings(module: ir.Module, isa: Isa) -> Stage:
             b.ret()
 
     slots, n_slots, all_numbers = source["spellings"], source["n_spelling_slots"], source["all_numbers"].differs(0)
-    with b.loop(0, n_unseen.value) as index:
-        cell = b.area("cells").record(CELL, unseen_rows.get("u4", index))
-        text, length = cell["value"].to(PTR), cell["length"]
+    with b.marked() as row:
+        text, length = b.values[row].to(PTR), b.lengths[row]
         with b.when(length < INTEGER):
             hashed, not_ascii, not_digits = _loose_hash(b, text, length)
             undecided_if(all_numbers & not_digits)

@@ -14,17 +14,16 @@ from treelr_export.kernel import format as fmt
 from treelr_export.kernel.builder import F32, F64, I32, I64, Builder, Record, Value, vector
 from treelr_export.kernel.isa import Isa
 from treelr_export.kernel.rows.lookup import emit_look_up
+from treelr_export.kernel.rows.passes import FLOAT32, INTEGER, CellStage
 from treelr_export.kernel.rows.reading import (
-    FLOAT32,
     INPUT,
-    INTEGER,
     KINDS,
     NUMBER_KINDS,
     emit_read_cells,
     emit_read_numbers,
 )
 from treelr_export.kernel.rows.spellings import emit_check_spellings
-from treelr_export.kernel.stage import CELL, Stage, is_missing, matrix_stride
+from treelr_export.kernel.stage import Stage, is_missing, matrix_stride
 from treelr_export.model.columns import UNSEEN
 
 
@@ -32,7 +31,7 @@ def emit_columns(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
     read_cells = emit_read_cells(module, isa)
     read_numbers = emit_read_numbers(module, isa, read_cells)
     look_up, check_spellings = emit_look_up(module, isa, probe), emit_check_spellings(module, isa)
-    b = Stage(module, isa, "columns")
+    b = CellStage(module, isa, "columns")
     own = b.zeros(INPUT)
     with b.loop(0, b.rows["n_columns"]) as index:
         column = b.rows.record("columns", index)
@@ -109,20 +108,20 @@ def _add_number_terms(b: Stage, column: Record) -> None:
             (sums + row * 8).store((sums + row * 8).load(doubles) + added)
 
 
-def _numbers_to_keys(b: Stage) -> None:
+def _numbers_to_keys(b: CellStage) -> None:
     with b.loop(0, b.job["n_rows"]) as row:
-        x, cell = b.area("numbers").get("f8", row), b.area("cells").record(CELL, row)
-        cell["value"], cell["length"] = (x + 0).view(I64), x.equals(x).to(I64) * INTEGER  # adding 0 turns -0 into 0
+        x = b.area("numbers").get("f8", row)
+        b.values[row], b.lengths[row] = (x + 0).view(I64), x.equals(x).to(I64) * INTEGER  # adding 0 turns -0 into 0
+    b.lengths.store(b.n_rows, 0)
 
 
-def _numbers_to_ids(b: Stage, column: Record, source: Record) -> None:
+def _numbers_to_ids(b: CellStage, column: Record, source: Record) -> None:
     """A number in a text column is an ID if the categories are integers and it is exactly one. NaN is missing."""
     kind, has_keys = source["kind"], column["first_key"].differs(fmt.NEVER)
     has_integers = (kind - KINDS.index("i8") <= len(NUMBER_KINDS) - KINDS.index("i8")) & has_keys
     is_text = kind - KINDS.index("text32") <= KINDS.index("views") - KINDS.index("text32")
     with b.when(~has_integers & ~is_text), b.loop(0, b.job["n_rows"]) as row:
-        cell = b.area("cells").record(CELL, row)
-        length, x = cell["length"], cell["value"].view(F64)
+        length, x = b.lengths[row], b.values[row].view(F64)
         with b.when(length >= INTEGER):
             is_float = length > INTEGER
             is_nan = is_float & ~x.equals(x)
@@ -131,7 +130,7 @@ def _numbers_to_ids(b: Stage, column: Record, source: Record) -> None:
             is_id = has_keys & (~is_float | whole.to(F64, signed=True).equals(x))
             with b.when(~is_id & ~(is_nan & source["nan_is_undecided"].equals(0)), rarely=True):
                 source["undecided"] = 1
-            cell["value"], cell["length"] = b.select(is_float, whole, cell["value"]), is_id.to(I64) * INTEGER
+            b.values[row], b.lengths[row] = b.select(is_float, whole, b.values[row]), is_id.to(I64) * INTEGER
 
 
 def _write_codes(b: Stage, column: Record) -> None:
@@ -144,9 +143,12 @@ def _write_codes(b: Stage, column: Record) -> None:
             _store(b, tree_column, row, codes, item)
 
 
-def _add_weights(b: Stage, column: Record) -> None:
-    n_margins, found = b.rows["n_bias"], b.area("found")
+def _add_weights(b: CellStage, column: Record) -> None:
+    n_margins = b.rows["n_bias"]
     with b.loop(0, n_margins) as margin:
         sums, weights = b.register(margin), b.rows.record("weights", column["first_weight"] + margin).start
-        with b.loop(0, b.job["n_rows"]) as row:
-            sums.put("f8", row, sums.get("f8", row) + weights.get("f8", found.get("u4", row) * n_margins))
+        n_whole = b.n_rows // 4 * 4
+        for n_lanes, first, stop in ((4, 0, n_whole), (1, n_whole, b.n_rows)):
+            with b.loop(first, stop, n_lanes) as row:
+                added = b.pack([weights.get("f8", b.found[row + lane] * n_margins) for lane in range(n_lanes)])
+                (sums + row * 8).store((sums + row * 8).load(added.type) + added)
