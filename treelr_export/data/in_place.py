@@ -51,23 +51,33 @@ class _Batch(ctypes.Structure):
     )
 
 
+_SCHEMA, _ARRAY = b"arrow_schema", b"arrow_array"  # a capsule keeps the address of its name
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-def arrow_batches(X: Any) -> Iterator[tuple[int, int]]:
-    """For each batch, the address of its schema and array, valid until the next, and its number of rows."""
+def arrow_batches(X: Any) -> Iterator[tuple[object, int]]:
+    """For each batch, its pair of capsules, valid until the next, and its number of rows."""
+    if not hasattr(X, "num_rows"):
+        return _streamed_batches(X)
+    return ((batch.__arrow_c_array__(), len(batch)) for batch in (X.to_batches() if hasattr(X, "to_batches") else [X]))
+
+
+def _streamed_batches(X: Any) -> Iterator[tuple[object, int]]:
+    """Converting a table of polars to one of pyarrow would take longer than scoring a small batch."""
     capsule, batch = X.__arrow_c_stream__(None), _Batch()
     address = _capsule_pointer(capsule, b"arrow_array_stream")
     stream, schema = _Stream.from_address(address), ctypes.addressof(batch)
     array = schema + _Batch.length.offset
+    capsules = _capsule(schema, _SCHEMA, None), _capsule(array, _ARRAY, None)
     _check(stream.get_schema(address, schema))
     try:
         _check(stream.get_next(address, array))
         while batch.release:
             try:
-                yield schema, batch.length
+                yield capsules, batch.length
             finally:
                 batch.release(array)
             _check(stream.get_next(address, array))

@@ -5,6 +5,7 @@ The kernel reads a value only where `frames.to_rows` would surely read the same.
 or of a missing value. Python then converts that column alone, or raises, and the kernel runs again.
 """
 
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +32,7 @@ class ColumnScorer:
         signature = reader.signature
         self._in_feed = list(zip((INPUTS[index] for index in kernel.columns["input"]), positions, strict=True))
         index_of = {name: index for index, name in enumerate(signature.names)}
-        self._keys: list[Any] = [signature.inputs[name][position] for name, position in self._in_feed]
+        self._keys: list[Any] = [sys.intern(signature.inputs[name][position]) for name, position in self._in_feed]
         self._indices = [index_of[key] for key in self._keys]  # among the model's columns
         self._columns = [reader.columns[index] for index in self._indices]
         self._names = frozenset(signature.names)

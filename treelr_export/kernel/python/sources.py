@@ -3,7 +3,7 @@
     a 1-D ndarray or a list
     a pair of capsules, from `__arrow_c_array__`
     a pair (codes, values) of those: an ndarray of indices, negative for missing, and the values that they point at
-    an int: that child of `rows`, which is the address of an ArrowSchema and then an ArrowArray
+    an int: that child of `rows`, which is such a pair of capsules for a record batch
     a str: that key of `rows`, which is a dict or a list of dicts
 
 Anything else, and any type of value that the kernel does not read, counts as a column of no rows.
@@ -71,17 +71,15 @@ def _emit_describe_values(module: ir.Module) -> Builder:
     with b.when(b.is_a(source, np.ndarray)):
         _describe_ndarray(b, column, source.record(ARRAY))
     with b.when(b.is_a(source, int)):
-        index, start = b.integer(source)[0], b.integer(rows)[0].to(PTR)
-        schema, array = start.record(ARROW_SCHEMA), (start + ARROW_SCHEMA.itemsize).record(ARROW_ARRAY)
+        index, (schema, array) = b.integer(source)[0], _in_capsules(b, rows)
         with b.when(index < array["n_children"]):
             children = (parent["children"].get(POINTER, index) for parent in (schema, array))
             b.ret(b.call(arrow, column.start, *children, array["offset"], codes))
     with b.when(b.is_a(source, tuple)):
-        first, second = ((source + tuple.__basicsize__).get(POINTER, index) for index in (0, 1))
+        first, second = _pair(source)
         with b.when(~b.is_a(first, np.ndarray)):
-            schema_address = b.api("PyCapsule_GetPointer", first, b.constant("arrow_schema"))
-            array_address = b.api("PyCapsule_GetPointer", second, b.constant("arrow_array"))
-            b.ret(b.call(arrow, column.start, schema_address, array_address, 0, codes))
+            schema, array = _in_capsules(b, source)
+            b.ret(b.call(arrow, column.start, schema.start, array.start, 0, codes))
         with b.when(codes.differs(0)):
             null = b.value(0, PTR)
             n_values = b.call(b, b.binding.start, column.start, second, rows, null)
@@ -89,6 +87,18 @@ def _emit_describe_values(module: ir.Module) -> Builder:
             b.ret(b.call(b, b.binding.start, codes, first, rows, null) | n_values & _FAILED)
     b.ret(_FAILED)
     return b
+
+
+def _pair(items: Value) -> list[Value]:
+    return [(items + tuple.__basicsize__).get(POINTER, index) for index in (0, 1)]
+
+
+def _in_capsules(b: Entry, capsules: Value) -> tuple[Record, Record]:
+    schema, array = _pair(capsules)
+    return (
+        b.api("PyCapsule_GetPointer", schema, b.constant("arrow_schema")).record(ARROW_SCHEMA),
+        b.api("PyCapsule_GetPointer", array, b.constant("arrow_array")).record(ARROW_ARRAY),
+    )
 
 
 def _return_length(b: Builder, column: Record, n_values: Value | int) -> None:

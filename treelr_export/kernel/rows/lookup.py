@@ -192,13 +192,13 @@ def emit_look_up(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
         lower = b.minimum(entry, entry - unseen)  # the one that has not wrapped around
         return b.select(entry.differs(no_entry.to(element)), lower, unseen)
 
-    def by_probe(row: Value) -> None:
+    def by_probe(row: Value) -> Value:
         slot = b.call(probe, index.start, stored, b.values[row], b.lengths[row]).get("u4")
-        b.found[row] = category_of(b.select(slot.equals(0), no_entry, slot & index["entry_bits"]))
+        return category_of(b.select(slot.equals(0), no_entry, slot & index["entry_bits"]))
 
     with b.when(b.n_rows < MIN_ROWS_FOR_VECTORS):
         with b.loop(0, b.n_rows) as row:
-            by_probe(row)
+            b.found.fill_from(row, by_probe(row))
         b.ret()
 
     words, addresses, is_unseen = (PerRow(b, *area) for area in (("words", I64), ("addresses", I64), ("tags", I32)))
@@ -216,7 +216,7 @@ def emit_look_up(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
     with b.marked() as row:
         entry = entries.record(_ENTRY, row)
         with b.when(~_is_equal(b, entry, stored, words[row], b.values[row], b.lengths[row]), rarely=True):
-            by_probe(row)
+            b.found[row] = by_probe(row)
     b.ret()
     return b
 

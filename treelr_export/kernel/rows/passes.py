@@ -30,6 +30,10 @@ class PerRow:
     def __setitem__(self, row: Value, value: Value | int) -> None:
         self.start.put(self._dtype, row, value)
 
+    def fill_from(self, row: Value, value: Value) -> None:
+        """Set a row and the vector's worth after it: a CPU is slow to load a vector that was just stored in parts."""
+        self.store(row, self.start.b.splat(value, self._vector.count))
+
     def load(self, row: Value) -> Value:
         """The vector from a row on."""
         return (self.start + row * self._item).load(self._vector)
@@ -68,7 +72,7 @@ class CellStage(Stage):
 
     def mark(self, row: Value, conditions: Value) -> None:
         """Choose a vector's rows for `marked`."""
-        (self.area("marks") + row // 8).store(conditions.view(ir.IntType(self.lanes)))
+        (self.area("marks") + row // 8).store(conditions.view(ir.IntType(self.lanes)).to(I64))
 
     @contextmanager
     def marked(self) -> Iterator[Value]:

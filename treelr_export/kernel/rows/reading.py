@@ -30,7 +30,7 @@ INPUT = np.dtype(
         ("first_bit", "u8"),
         ("n_values", "u8"),
         ("codes", POINTER),  # the INPUT of each row's index into the values; or null
-        ("read", POINTER),  # for objects: `read(input, values, lengths, n)` replaces each index in `values` with a cell
+        ("read", POINTER),  # for objects: `read(input, values, lengths, n)` turns indices into cells
         ("context", POINTER),
         ("spellings", POINTER),  # see `spellings`; or null, if text that is no category is unseen
         ("n_spelling_slots", "u8"),
@@ -156,6 +156,11 @@ def emit_read_numbers(module: ir.Module, isa: Isa, read_cells: Stage) -> Stage:
     source, numbers, n_rows = b.args[3].to(PTR).record(INPUT), b.area("numbers"), b.job["n_rows"]
     lanes, stride = b.simd.size // 8, source["stride"]
     (numbers + (n_rows - 1) // lanes * b.simd.size).store(b.value(0, b.simd.of(F64)))
+
+    def put(row: Value, number: Value) -> None:
+        for is_alone in b.branches(n_rows.equals(1)):  # see `PerRow.fill_from`
+            (numbers + row * 8).store(b.splat(number, lanes) if is_alone else number)
+
     with b.when(source["codes"].differs(0) | (source["kind"] >= len(NUMBER_KINDS))):
         b.run(read_cells, b.args[3])
         with b.loop(0, n_rows) as row:
@@ -163,7 +168,7 @@ def emit_read_numbers(module: ir.Module, isa: Isa, read_cells: Stage) -> Stage:
             with b.when(length - 1 < 2**31, rarely=True):
                 source["undecided"] = 1
             number = b.select(length.equals(INTEGER), value.to(F64, signed=True), value.view(F64))
-            numbers.put("f8", row, b.select(length.differs(0), number, np.nan))
+            put(row, b.select(length.differs(0), number, np.nan))
         b.ret()
 
     values = source["values"] + b.job["first_row"] * stride
@@ -175,7 +180,7 @@ def emit_read_numbers(module: ir.Module, isa: Isa, read_cells: Stage) -> Stage:
             with b.loop(0, n_vector_rows, lanes) as row:
                 (numbers + row * 8).store((values + row * size).load(vector(element, lanes)).to(F64, signed=signed))
         with b.loop(n_vector_rows, n_rows) as row:
-            numbers.put("f8", row, (values + row * stride).load(element).to(F64, signed=signed))
+            put(row, (values + row * stride).load(element).to(F64, signed=signed))
     with b.when(source["validity"].differs(0)):
         _copy_validity(b, source)
         with b.vectors() as row:
