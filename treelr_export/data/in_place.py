@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,27 @@ _AS_ARROW = {"ArrowStringArray", "ArrowExtensionArray", "StringArray", "IntegerA
 
 def source_of(column: Any) -> object:
     """From one of a `frames.Table`'s columns. None if it has no such form."""
-    kind = type(column).__name__
-    if kind in ("ndarray", "list"):
-        return column
-    if kind in _AS_ARROW and hasattr(column, "__arrow_array__"):
-        column = column.__arrow_array__()
-    elif kind == "Categorical":
-        return column.codes, source_of(column.categories.array)
-    elif kind == "NumpyExtensionArray":
-        return np.asarray(column)
-    if hasattr(column, "num_chunks"):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column.__arrow_c_array__() if hasattr(column, "__arrow_c_array__") else None
+    return _converter(type(column))(column)
+
+
+@cache
+def _converter(kind: type) -> Callable[[Any], object]:
+    """It is chosen once for each type, as a small batch takes less time to score than its columns to inspect."""
+    if kind in (np.ndarray, list):
+        return lambda column: column
+    if kind.__name__ in _AS_ARROW and hasattr(kind, "__arrow_array__"):
+        return lambda column: _capsules(column.__arrow_array__())
+    if kind.__name__ == "Categorical":
+        return lambda column: (column.codes, source_of(column.categories.array))
+    if kind.__name__ == "NumpyExtensionArray":
+        return np.asarray
+    return _capsules if hasattr(kind, "__arrow_c_array__") or hasattr(kind, "num_chunks") else lambda _: None
+
+
+def _capsules(array: Any) -> object:
+    n_chunks = getattr(array, "num_chunks", None)
+    whole = array if n_chunks is None else array.chunk(0) if n_chunks == 1 else array.combine_chunks()
+    return whole.__arrow_c_array__()
 
 
 def arrow_columns(X: Any) -> tuple[str, ...] | None:

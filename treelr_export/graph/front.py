@@ -1,5 +1,6 @@
 """What comes before the trees, as ONNX nodes: the matrix that they read, and the sum of the terms."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -8,8 +9,9 @@ import numpy as np
 
 from treelr_export.graph.look_ups import look_up
 from treelr_export.graph.nodes import Graph, ints
-from treelr_export.model.arrays import Dtype
-from treelr_export.model.forest import NO_INTERVAL, Forest
+from treelr_export.model.arrays import Dtype, Floats
+from treelr_export.model.evaluate import is_missing
+from treelr_export.model.forest import NO_INTERVAL, Feature, Forest
 from treelr_export.model.row_plan import INPUTS, InputName, ReadColumn, RowPlan, category_codes
 
 _MAX_CANCELLED = 1e6  # float64 adds and takes away a number below this with an error of 1e-10
@@ -30,16 +32,26 @@ class Front:
         n_columns = plan.widths["X"]
         parts = [self.values["X"]] if n_columns else []
         position = {column.tree_column: column.position for column in self._columns("X")}
+        intervals: dict[int | None, set[tuple[float, float]]] = defaultdict(set)
+        for feature in forest.features:
+            intervals[feature.column].add(feature.missing)
+        coded = {column.tree_column for column in plan.columns if column.input != "X"}
+        # Where all splits on a column take the same codes for missing, the look-up gives NaN for those.
+        as_nan = {
+            column: missing.pop() for column, missing in intervals.items() if column in coded and len(missing) == 1
+        }
         for columns, rows in self._text_rows:
             in_trees = [index for index, column in enumerate(columns) if column.tree_column is not None]
             if in_trees:
-                codes = np.concatenate([category_codes(column.n_categories) for column in columns])
+                codes = np.concatenate([_codes(c, as_nan.get(c.tree_column, NO_INTERVAL)) for c in columns])
                 parts.append(g.Gather(codes.astype(self.dtype), g.columns(rows, in_trees, len(columns))))
                 position |= {columns[index].tree_column: at for at, index in enumerate(in_trees, n_columns)}
                 n_columns += len(in_trees)
         if not parts:
             parts.append(g.Pad(self.values["X"], ints(0, 0, 0, 1)))
-        features = tuple(replace(feature, column=position[feature.column]) for feature in forest.features)
+        features = tuple(
+            Feature(position[f.column], NO_INTERVAL if f.column in as_nan else f.missing) for f in forest.features
+        )
         return g.join(parts), max(n_columns, 1), replace(forest, features=features)
 
     def term_sum(self) -> str:
@@ -104,3 +116,8 @@ class Front:
             x = g.Div(x, g.Max(present, 1.0 * ~unscored[:, None]))
         absent = g.Gemm(g.Sub(np.float64(1), present), np.nan_to_num(if_missing), bias, transA=1)
         return g.Gemm(x, weights, absent, transA=1)
+
+
+def _codes(column: ReadColumn, missing: tuple[float, float]) -> Floats:
+    codes = category_codes(column.n_categories)
+    return np.where(is_missing(codes, *missing), np.nan, codes)

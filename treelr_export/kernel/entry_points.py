@@ -16,7 +16,7 @@ from treelr_export.kernel.blocks.symmetric import mark_symmetric
 from treelr_export.kernel.builder import I8, I64, PTR, Builder, Record, Value, Variable, vector
 from treelr_export.kernel.denormals import emit_in_default_mode
 from treelr_export.kernel.finish import emit_finish
-from treelr_export.kernel.isa import AVX512, Isa
+from treelr_export.kernel.isa import AVX2, AVX512, Isa
 from treelr_export.kernel.lanes import emit_bin, emit_lanes
 from treelr_export.kernel.rows.lookup import build_indexes, emit_probe, index_bytes
 from treelr_export.kernel.rows.terms import emit_columns
@@ -165,7 +165,7 @@ def _emit_before_trees(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
 
 def _emit_rows(module: ir.Module, isa: Isa) -> Stage:
     """A batch too small for the block engine, by the walk or the lanes."""
-    counts = (LANE_ROWS, 1) if isa is AVX512 else (1,)  # narrower vectors have enough to do side by side in one row
+    counts = (LANE_ROWS, 1) if isa in (AVX512, AVX2) else (1,)
     bins = {(count, item): emit_bin(module, isa, item, count) for count in counts for item in (4, 8)}
     keys = {item: emit_keys(module, isa, item) for item in (4, 8)}
     walk, add_values = emit_walk(module, isa), emit_add_values(module, isa)

@@ -111,31 +111,41 @@ def emit_bin(module: ir.Module, isa: Isa, item: int, n_rows: int) -> Stage:
 
 
 def emit_lanes(module: ir.Module, isa: Isa, n_rows: int) -> Stage:
+    """Several rows share each step's loads. They take as many vectors of trees at a time as there are registers for."""
     b = Stage(module, isa, f"lanes{n_rows}")
-    simd = b.simd
-    parts = list(product(range(0, fmt.LANES, b.simd.size), range(n_rows)))
-    for size in b.cases(b.tables["n_lane_bytes"], (16, 32, 64, 128, 256)):
+    n_trees = fmt.LANES if n_rows == 1 or isa is AVX512 else b.simd.size
+    for size in b.cases(
+        b.tables["n_lane_bytes"], (16, 32, 48, 64, 128, 256) if isa is AVX2 else (16, 32, 64, 128, 256)
+    ):
         first = b.variable(0)
         with b.loop(0, b.tables["n_lane_counts"]) as group:
-            count = b.tables.section("lane_counts").get("u4", group)
-            slots = [b.variable(0, simd.bytes) for _ in parts]
-            target = b.variable(0, simd.bytes)
-            with b.loop(first.value, first.value + count) as index:
-                step = b.tables.record("lane_steps", index)
-                target.value += 1
-                for (lane, row), slot in zip(parts, slots, strict=True):
-                    byte = (step.address("byte") + lane).load(simd.bytes)
-                    threshold_index = (step.address("threshold_index") + lane).load(simd.bytes)
-                    source = (step.address("slot") + lane).load(simd.bytes)
-                    passed = simd.lookup_bytes(b.area("row") + 256 * row, size, byte) > threshold_index
-                    slot.value = b.select(passed & slot.value.equals(source), target.value, slot.value)
-            first.value += count
-            for (lane, row), slot in zip(parts, slots, strict=True):
-                offset = (group * fmt.LANES + lane) * 4
-                starts = (b.tables.section("lane_slots") + offset).load(vector(I32, simd.size))
-                (b.area("reached") + row * b.tables.reached_stride + offset).store(starts + slot.value.to(I32))
+            stop = first.value + b.tables.section("lane_counts").get("u4", group)
+            with b.loop(0, b.minimum(b.tables["n_trees"] - group * fmt.LANES, fmt.LANES), n_trees) as first_lane:
+                lanes = [first_lane + lane for lane in range(0, n_trees, b.simd.size)]
+                _run_steps(b, group, first.value, stop, list(product(lanes, range(n_rows))), size)
+            first.value = stop
     b.ret()
     return b
+
+
+def _run_steps(b: Stage, group: Value, first: Value, stop: Value, parts: list[tuple[Value, int]], size: int) -> None:
+    """Each of the `parts` is a vector's first lane, and a row. `size` is at least the bytes of a row's ranks."""
+    simd = b.simd
+    slots = [b.variable(0, simd.bytes) for _ in parts]
+    target = b.variable(0, simd.bytes)
+    with b.loop(first, stop) as index:
+        step = b.tables.record("lane_steps", index)
+        target.value += 1
+        for (lane, row), slot in zip(parts, slots, strict=True):
+            byte = (step.address("byte") + lane).load(simd.bytes)
+            threshold_index = (step.address("threshold_index") + lane).load(simd.bytes)
+            source = (step.address("slot") + lane).load(simd.bytes)
+            passed = simd.lookup_bytes(b.area("row") + 256 * row, size, byte) > threshold_index
+            slot.value = b.select(passed & slot.value.equals(source), target.value, slot.value)
+    for (lane, row), slot in zip(parts, slots, strict=True):
+        offset = (group * fmt.LANES + lane) * 4
+        starts = (b.tables.section("lane_slots") + offset).load(vector(I32, simd.size))
+        (b.area("reached") + row * b.tables.reached_stride + offset).store(starts + slot.value.to(I32))
 
 
 def check_lanes(b: Builder, tables: Tables, require: Require) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from treelr_export.errors import TreeLRError
 from treelr_export.kernel import format as fmt
 from treelr_export.kernel.blocks.pack import blocks_ns, pack_blocks
-from treelr_export.kernel.isa import ISAS
+from treelr_export.kernel.isa import AVX2, ISAS
 from treelr_export.kernel.lanes import lanes_ns, pack_lanes
 from treelr_export.kernel.slots import Slots, pack_values
 from treelr_export.kernel.walk import pack_walk, walk_ns
@@ -70,6 +70,8 @@ def _choose_engines(header: Mapping[str, int], forest: Forest) -> dict[str, list
     for isa in ISAS:
         lanes_row_ns = lanes_ns(header, isa) if header["n_lane_counts"] else np.inf
         use_lanes.append(int(lanes_row_ns < walk_row_ns))
+        if isa is AVX2:  # its costs are those of one row, and four side by side take less
+            lanes_row_ns *= 0.72
         n_rows = np.arange(1, isa.block_rows + 1)
         blocks_are_slower = blocks_ns(header, isa, n_rows) > n_rows * min(lanes_row_ns, walk_row_ns)
         blocks_from.append(int(n_rows[blocks_are_slower].max(initial=0)) + 1 if header["n_groups"] else fmt.NEVER)

@@ -21,6 +21,7 @@ from treelr_export.model.row_plan import INPUTS
 from treelr_export.predictor.row_reader import RowReader
 from treelr_export.predictor.tasks import Tasks
 
+_FLOAT32 = np.dtype(np.float32)
 _INPUT_WORDS = np.dtype([(name, np.uint64) for name in INPUT.names or ()])  # with addresses as integers
 
 
@@ -35,6 +36,7 @@ class ColumnScorer:
         self._keys: list[Any] = [sys.intern(signature.inputs[name][position]) for name, position in self._in_feed]
         self._indices = [index_of[key] for key in self._keys]  # among the model's columns
         self._columns = [reader.columns[index] for index in self._indices]
+        self._one_row = (1, kernel.n_outputs)
         self._names = frozenset(signature.names)
         self._spellings: list[Array] = []  # keeps alive what `template` points at
 
@@ -66,7 +68,7 @@ class ColumnScorer:
         """The scores of a dict that is one row, if the kernel can read it."""
         if type(X) is not dict:
             return None
-        scores = np.empty((1, self._kernel.n_outputs), np.float32)
+        scores = np.empty(self._one_row, _FLOAT32)
         undecided = self._kernel.score_columns(self.template, self._keys, X, scores, 0)
         return scores if undecided is None or (_only_absent(undecided) and X.keys() <= self._names) else None
 
@@ -118,7 +120,7 @@ class ColumnScorer:
         return {index for flags in results if flags for index, flag in enumerate(flags) if flag}
 
     def _empty(self, n_rows: int) -> Array:
-        return np.empty((n_rows, self._kernel.n_outputs), np.float32)
+        return np.empty((n_rows, self._kernel.n_outputs), _FLOAT32)
 
 
 def _only_absent(undecided: bytes) -> bool:

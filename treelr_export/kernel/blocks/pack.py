@@ -42,7 +42,7 @@ def blocks_ns(header: Mapping[str, int], isa: Isa, n_rows: Array) -> Array:
     n_masks = header["n_missing_left"]
     uncached_fraction = max(0.0, 1 - CPU_CACHE_BYTES / (n_masks * isa.vector_bytes))
     n_words = -(-n_rows // isa.vector_bytes)
-    step_ns = np.where(n_words == 1, 0.35, 0.8) + uncached_fraction * isa.vector_bytes / 32
+    step_ns = np.where(n_words == 1, 0.55 if isa is AVX512 else 0.37, 0.8) + uncached_fraction * isa.vector_bytes / 32
     fixed_ns = 0.75 * n_masks + header["n_routed_steps"] * step_ns
     word_ns = header["n_bands"] * band_ns + header["n_sets"] * set_ns + header["n_weights"] * weight_ns
     word_ns += header["n_trees"] * header["width"] * output_ns

@@ -26,7 +26,7 @@ from treelr_export.kernel.stage import Require, Stage, Tables
 
 SIZES = (8, 16, 32, 64, 128, 256)
 _UNROLLED = 32  # steps that are encoded without a loop
-_SIDE_BY_SIDE = 4  # pieces that route one word together, since each step waits for the last
+_SIDE_BY_SIDE = 8  # pieces that route one word together, since each step waits for the last
 
 
 def emit_trees(module: ir.Module, isa: Isa) -> Stage:

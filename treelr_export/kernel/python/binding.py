@@ -9,8 +9,8 @@ from treelr_export.kernel.isa import Isa
 NUMPY_API = {"PyArray_New": 93, "PyArray_EquivTypes": 182}  # with their indices in NumPy's table of C functions
 C_API = (
     *("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread"),
-    *("PyMem_RawMalloc", "PyMem_RawFree", "PyBytes_FromStringAndSize", "PyCapsule_GetPointer", "PyDict_GetItem"),
-    *("PyLong_AsLongLongAndOverflow", "PyUnicode_AsUTF8AndSize"),
+    *("PyMem_RawMalloc", "PyMem_RawFree", "PyBytes_FromStringAndSize", "PyCapsule_GetPointer"),
+    *("PyDict_GetItemWithError", "PyLong_AsLongLongAndOverflow", "PyUnicode_AsUTF8AndSize"),
 )
 TYPES = (np.ndarray, list, tuple, dict, str, int, float, bool, np.str_, np.float64, np.float32, np.int64, np.int32)
 BINDING = np.dtype(
@@ -53,6 +53,13 @@ class Entry(Builder):
         """An int's value, and whether it has more than 64 bits."""
         overflow = self.stack(I64)
         return self.api("PyLong_AsLongLongAndOverflow", value, overflow, result=I64), overflow.get("u4").differs(0)
+
+    def item(self, row: Value, key: Value) -> Value:
+        """A dict's value, or null."""
+        value = self.api("PyDict_GetItemWithError", row, key)
+        with self.when(value.equals(0), rarely=True):
+            self.call(self.binding["PyErr_Clear"])
+        return value
 
     def score(self, isa: Isa, job: Record, needs_lock: Value) -> Value:
         """Run the job, with the interpreter lock released where that pays. False if there was no memory."""

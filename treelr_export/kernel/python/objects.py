@@ -39,7 +39,7 @@ def _emit_read_object(module: ir.Module) -> Builder:
     with b.when(source["data"].differs(0)):
         with b.when(~b.is_a(found.value, dict), rarely=True):
             give_up()
-        found.value = b.api("PyDict_GetItem", found.value, source["data"])
+        found.value = b.item(found.value, source["data"])
     item = found.value
     with b.when(item.equals(0)):
         give_up(ABSENT_KEY)

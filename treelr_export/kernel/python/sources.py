@@ -61,7 +61,7 @@ def _emit_describe_values(module: ir.Module) -> Builder:
         with b.when(b.is_a(rows, list)):
             column["data"] = source
             objects(rows.record(LIST)["items"], rows.record(LIST)["length"])
-        value = b.api("PyDict_GetItem", rows, source)  # now, so that all the row's values are fetched side by side
+        value = b.item(rows, source)  # now, so that all the row's values are fetched side by side
         for offset in (0, 56):
             (value + offset).prefetch()
         codes.store(value)

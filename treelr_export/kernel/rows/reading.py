@@ -11,7 +11,7 @@ from llvmlite import ir
 from treelr_export.kernel.builder import F64, I32, I64, POINTER, PTR, Builder, Record, Value, scalar_type, vector
 from treelr_export.kernel.isa import Isa
 from treelr_export.kernel.rows.passes import FLOAT32, FLOAT64, INTEGER, CellStage
-from treelr_export.kernel.stage import Stage
+from treelr_export.kernel.stage import CACHE_LINE, Stage
 from treelr_export.model.row_plan import MISSING_ID
 
 NUMBER_KINDS = ("f8", "f4", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1")
@@ -73,6 +73,22 @@ def emit_read_cells(module: ir.Module, isa: Isa) -> Stage:
             b.values[row] = (source["data"].get(POINTER, view.get("u4", 1)) + view.get("u4", 2)).to(I64)
     b.ret()
     return b
+
+
+def prefetch_block(b: Stage, source: Record) -> None:
+    """Start to fetch a column's block. The CPU does not foresee reads that move among so many columns."""
+    stride, n_rows, kind = source["stride"], b.job["n_rows"], source["kind"]
+    first = source["values"] + b.job["first_row"] * stride
+
+    def prefetch(start: Value, n_bytes: Value) -> None:
+        with b.loop(0, b.minimum(n_bytes, 16 * n_rows), CACHE_LINE) as at:
+            (start + at).prefetch()
+
+    with b.when(source["codes"].equals(0) & (stride <= 16)):
+        prefetch(first, n_rows * stride)
+        for name, offset in (("text32", "u4"), ("text64", "u8")):
+            with b.when(kind.equals(KINDS.index(name))):
+                prefetch(source["data"] + first.get(offset), first.get(offset, n_rows) - first.get(offset))
 
 
 def _write_indices(b: CellStage, source: Record) -> None:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from treelr_export.kernel.builder import I32, I64, PTR, Builder, Value
 from treelr_export.kernel.isa import Isa
 from treelr_export.kernel.rows.lookup import WINDOW, first_slot, first_word, later_words, mixed
-from treelr_export.kernel.rows.passes import INTEGER, CellStage
+from treelr_export.kernel.rows.passes import INTEGER, CellStage, PerRow
 from treelr_export.kernel.rows.reading import INPUT
 from treelr_export.kernel.stage import Stage
 
@@ -38,7 +38,7 @@ def _loose_hash(b: Builder, text: Value, length: Value) -> tuple[Value, Value, V
 
     kept, n_kept = text + start.value, end.value - start.value
     word = first_word(b, kept, n_kept)
-    zeros = first_word(b, b.constant("0" * 16), n_kept)
+    zeros = b.constant([_ZERO * _EACH_BYTE >> 8 * (8 - n) for n in range(9)]).get("u8", b.minimum(n_kept, 8))
     hashed = b.variable(mixed(word | zeros & 0x20 * _EACH_BYTE))
     other_bits.value |= word ^ zeros
 
@@ -64,6 +64,7 @@ def emit_check_spellings(module: ir.Module, isa: Isa) -> Stage:
             b.ret()
 
     slots, n_slots, all_numbers = source["spellings"], source["n_spelling_slots"], source["all_numbers"].differs(0)
+    hashes, n_hashes = PerRow(b, "words", I64), b.variable(0)
     with b.marked() as row:
         text, length = b.values[row].to(PTR), b.lengths[row]
         with b.when(length < INTEGER):
@@ -72,12 +73,16 @@ def emit_check_spellings(module: ir.Module, isa: Isa) -> Stage:
             with b.when(not_ascii, rarely=True), b.loop(0, length) as at:
                 byte = text.get("u1", at)  # U+4000 to U+9FFF have no case and no other form
                 undecided_if((byte >= 0xC0) & (byte - 0xE4 > 0xE9 - 0xE4))
-            slot = b.variable(slots + first_slot(hashed, n_slots) * 4)
-            with b.repeat() as leave_if:
-                window = slot.value.load(WINDOW)
-                undecided_if(b.any(window.equals((hashed | 1).to(I32))))
-                leave_if(b.any(window.equals(0)))
-                slot.value += 16
+            hashes[n_hashes.value] = hashed
+            n_hashes.value += 1
+            (slots + first_slot(hashed, n_slots) * 4).prefetch()
+    with b.loop(0, n_hashes.value) as index:
+        slot = b.variable(slots + first_slot(hashes[index], n_slots) * 4)
+        with b.repeat() as leave_if:
+            window = slot.value.load(WINDOW)
+            undecided_if(b.any(window.equals((hashes[index] | 1).to(I32))))
+            leave_if(b.any(window.equals(0)))
+            slot.value += 16
     b.ret()
     return b
 

@@ -21,6 +21,7 @@ from treelr_export.kernel.rows.reading import (
     NUMBER_KINDS,
     emit_read_cells,
     emit_read_numbers,
+    prefetch_block,
 )
 from treelr_export.kernel.rows.spellings import emit_check_spellings
 from treelr_export.kernel.stage import Stage, is_missing, matrix_stride
@@ -38,6 +39,8 @@ def emit_columns(module: ir.Module, isa: Isa, probe: Builder) -> Stage:
         source = b.select(b.job["inputs"].equals(0), own.start, b.job["inputs"] + index * INPUT.itemsize).record(INPUT)
         with b.when(b.job["inputs"].equals(0)):
             _describe_tensor_column(b, column, own)
+        with b.when(b.job["inputs"].differs(0) & (index + 1 < b.rows["n_columns"]) & (b.n_rows >= 64)):
+            prefetch_block(b, source.start.record(INPUT, 1))
         is_text, has_weights = column["input"] > 0, column["first_weight"].differs(fmt.NEVER)
         for as_text in b.branches(is_text):
             b.run(read_cells if as_text else read_numbers, source.start.to(I64))
