@@ -68,6 +68,7 @@ def _parquet(file: IO[bytes]) -> Iterator[_Append]:
         if writer is None:
             # Scores neither repeat nor compress, and trying costs more than computing them.
             text = [field.name for field in batch.schema if pa.types.is_string(field.type)]
+            text += [field.name for field in batch.schema if pa.types.is_dictionary(field.type)]  # to keep their order
             compression = {
                 field.name: "none" if pa.types.is_floating(field.type) else "snappy" for field in batch.schema
             }

@@ -120,7 +120,8 @@ def emit_lanes(module: ir.Module, isa: Isa, n_rows: int) -> Stage:
         first = b.variable(0)
         with b.loop(0, b.tables["n_lane_counts"]) as group:
             stop = first.value + b.tables.section("lane_counts").get("u4", group)
-            with b.loop(0, b.minimum(b.tables["n_trees"] - group * fmt.LANES, fmt.LANES), n_trees) as first_lane:
+            n_used = n_trees if n_trees == fmt.LANES else b.minimum(b.tables["n_trees"] - group * fmt.LANES, fmt.LANES)
+            with b.loop(0, n_used, n_trees) as first_lane:
                 lanes = [first_lane + lane for lane in range(0, n_trees, b.simd.size)]
                 _run_steps(b, group, first.value, stop, list(product(lanes, range(n_rows))), size)
             first.value = stop

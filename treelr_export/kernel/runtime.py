@@ -130,11 +130,17 @@ class Kernel:
 
     def scores(self, matrix: Array) -> Array:
         """float32, (n_rows, n_outputs)."""
-        scores = self.try_scores(matrix)
+        scores = self.try_scores(matrix := self._converted(matrix))
         if scores is None:
             scores = np.empty((len(matrix), self.n_outputs), np.float32)
             self.fill(matrix, scores)
         return scores
+
+    def _converted(self, matrix: Array) -> Array:
+        if matrix.dtype is self.dtype:
+            return matrix
+        with np.errstate(over="ignore"):
+            return matrix.astype(self.dtype, copy=False)
 
     def fill(self, matrix: Array, scores: Array) -> None:
         """Write the scores into a contiguous float32 array, with the interpreter lock released."""
@@ -144,8 +150,7 @@ class Kernel:
         assert (
             scores.shape == (len(matrix), self.n_outputs) and scores.dtype == np.float32 and scores.flags.c_contiguous
         )
-        with np.errstate(over="ignore"):
-            matrix = matrix.astype(self.dtype, copy=False)
+        matrix = self._converted(matrix)
         job = (c_int64 * (JOB.itemsize // 8))(matrix.ctypes.data, len(matrix), *matrix.strides, scores.ctypes.data)
         if not self._code.score(self._model.state, job):
             raise MemoryError(NO_MEMORY)

@@ -21,6 +21,7 @@ from treelr_export.model.row_plan import INPUTS
 from treelr_export.predictor.row_reader import RowReader
 from treelr_export.predictor.tasks import Tasks
 
+_MATRICES = (np.ndarray, Rows)
 _FLOAT32 = np.dtype(np.float32)
 _INPUT_WORDS = np.dtype([(name, np.uint64) for name in INPUT.names or ()])  # with addresses as integers
 
@@ -121,6 +122,11 @@ class ColumnScorer:
 
     def _empty(self, n_rows: int) -> Array:
         return np.empty((n_rows, self._kernel.n_outputs), _FLOAT32)
+
+
+def may_have_columns(X: object) -> bool:
+    """False for the input that is plainly a matrix."""
+    return type(X[0]) is dict if type(X) is list and X else not isinstance(X, _MATRICES)
 
 
 def _only_absent(undecided: bytes) -> bool:

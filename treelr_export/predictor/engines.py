@@ -21,7 +21,7 @@ from treelr_export.kernel.rows.row_packing import narrowed
 from treelr_export.kernel.runtime import Kernel
 from treelr_export.model.arrays import Array, Ints
 from treelr_export.model.columns import Rows
-from treelr_export.predictor.column_scorer import ColumnScorer
+from treelr_export.predictor.column_scorer import ColumnScorer, may_have_columns
 from treelr_export.predictor.fork import PerProcess
 from treelr_export.predictor.row_reader import RowReader, canonical_csr
 from treelr_export.predictor.sparse_rows import SparseScorer
@@ -151,7 +151,7 @@ class KernelEngine:
             fits = X.shape[1:] in ((len(signature.names),), (signature.n_model_columns,))
             if fits and not signature.text and X.dtype.kind in NUMERIC_KINDS:
                 return self._sparse_sums(canonical_csr(X), self.reader.absent_value_in(X))
-        elif not isinstance(X, Rows) and (signature.text or not isinstance(X, np.ndarray)):
+        elif may_have_columns(X) or (signature.text and isinstance(X, np.ndarray)):
             X = self.reader.kept_columns(X, first_row)
             sums = self._columns.try_row(X) if signature.named and not signature.text else None
             if sums is not None or (sums := self._columns.try_scores(X, first_row)) is not None:

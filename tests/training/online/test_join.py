@@ -173,7 +173,6 @@ def test_every_arrow_type_comes_out_as_it_went_in_through_a_held_file(monkeypatc
         assert after.equals(pa.concat_tables(before.slice(row, 1) for row in order))
 
 
-@pytest.mark.xfail(reason="`writing_table` saves no dictionary, so Parquet gives the categories in order of appearance")
 def test_an_ordered_categorical_keeps_its_order():
     grade = pd.Categorical(["high", "low"], ["low", "medium", "high"], ordered=True)
     pd.DataFrame({"request_id": [1, 2], "time": [10, 20], "grade": grade}).to_parquet("shown.parquet")
