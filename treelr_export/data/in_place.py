@@ -16,7 +16,8 @@ _AS_ARROW = {"ArrowStringArray", "ArrowExtensionArray", "StringArray", "IntegerA
 
 def source_of(column: Any) -> object:
     """From one of a `frames.Table`'s columns. None if it has no such form."""
-    return _converter(type(column))(column)
+    kind: type = type(column)
+    return _converter(kind)(column)
 
 
 @cache

@@ -36,7 +36,8 @@ class PerRow:
 
     def load(self, row: Value) -> Value:
         """The vector from a row on."""
-        return (self.start + row * self._item).load(self._vector)
+        values: Value = (self.start + row * self._item).load(self._vector)
+        return values
 
     def store(self, row: Value, values: Value | int) -> None:
         (self.start + row * self._item).store(self.start.b.value(values, self._vector).to(self._vector.element))
