@@ -52,6 +52,7 @@ class Front:
         features = tuple(
             Feature(position[f.column], NO_INTERVAL if f.column in as_nan else f.missing) for f in forest.features
         )
+        forest = _between_codes(forest, [feature.column in coded for feature in forest.features])
         return g.join(parts), max(n_columns, 1), replace(forest, features=features)
 
     def term_sum(self) -> str:
@@ -121,3 +122,12 @@ class Front:
 def _codes(column: ReadColumn, missing: tuple[float, float]) -> Floats:
     codes = category_codes(column.n_categories)
     return np.where(is_missing(codes, *missing), np.nan, codes)
+
+
+def _between_codes(forest: Forest, is_coded: Sequence[bool]) -> Forest:
+    """A threshold of 0 on whole codes becomes 0.5, so that `denormal_safe` can give all splits one comparison."""
+    nodes = np.flatnonzero(forest.n_thresholds == 1)
+    at = forest.threshold_start[nodes[np.array(is_coded, bool)[forest.feature[nodes]]]]
+    thresholds = forest.thresholds.copy()
+    thresholds[at[thresholds[at] == 0]] = 0.5
+    return replace(forest, thresholds=thresholds)
