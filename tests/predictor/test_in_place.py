@@ -154,6 +154,14 @@ def test_a_misspelt_key_is_not_taken_for_a_missing_value():
             Predictor(proto).predict_proba(X)
 
 
+def test_a_dict_of_columns_is_never_taken_for_one_row():
+    constant = Predictor(build_model(random_scorer(0, n_leaves=1, n_columns=1), dtype="float32", source={}))
+    for X in ({"x0": [1, 2, 3]}, pa.table({"x0": [1, 2, 3]}), sparse.csr_matrix(np.ones((3, 1)))):
+        assert len(constant.predict(X)) == 3
+    with pytest.raises(TreeLRError, match="missing"):
+        Predictor(click_model()[0]).predict({"unread": ["a", "b"]})
+
+
 def test_a_call_keeps_nothing_of_the_callers():
     proto, frame, _ = click_model()
     predictor, row = Predictor(proto), frame.to_dict("records")[0]

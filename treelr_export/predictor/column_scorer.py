@@ -50,10 +50,8 @@ class ColumnScorer:
                 slots, entry["n_spelling_slots"] = self._kernel.spelling_slots(column.known.spellings())
                 self._spellings.append(slots)
                 entry["is_text"], entry["spellings"] = True, slots.ctypes.data
-                entry["all_numbers"], entry["nan_is_undecided"] = (
-                    column.known.all_numbers,
-                    any(column.known.read_as_nan),
-                )
+                entry["all_numbers"] = column.known.all_numbers
+                entry["nan_is_undecided"] = any(column.known.read_as_nan)
         return template
 
     def exact_scores(self, rows: Rows) -> Array:
@@ -67,7 +65,7 @@ class ColumnScorer:
 
     def try_row(self, X: object) -> Array | None:
         """The scores of a dict that is one row, if the kernel can read it."""
-        if type(X) is not dict:
+        if type(X) is not dict or not self._keys:  # with no value read, it could be a dict of columns
             return None
         scores = np.empty(self._one_row, _FLOAT32)
         undecided = self._kernel.score_columns(self.template, self._keys, X, scores, 0)
@@ -130,7 +128,8 @@ def may_have_columns(X: object) -> bool:
 
 
 def _only_absent(undecided: bytes) -> bool:
-    return not undecided.strip(bytes([0, ABSENT_KEY]))
+    """Whether some values were read, and the others' keys were absent."""
+    return 0 in undecided and not undecided.strip(bytes([0, ABSENT_KEY]))
 
 
 def _converted(values: Any, column: Column, first_row: int) -> Array:

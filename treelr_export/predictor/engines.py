@@ -117,7 +117,8 @@ class KernelEngine:
         if self._front or not self._gives_scores:
             return None
         if self._signature.text:
-            return self._columns.try_row if len(self._columns.template) and self._signature.named else None
+            _ = self._columns.template  # built now, so that the first call does not wait for it
+            return self._columns.try_row if self._signature.named else None
         return self._kernel.try_scores if self._tasks.threads == 1 else self._try_small_array
 
     def _try_small_array(self, X: object) -> Array | None:
@@ -190,9 +191,9 @@ class KernelEngine:
 
     @cached_property
     def _columns(self) -> ColumnScorer:
-        kernel, positions = (
-            (self._kernel, self._kernel.columns["position"]) if len(self._kernel.columns) else self._narrow
-        )
+        kernel, positions = self._kernel, self._kernel.columns["position"]
+        if not len(positions):  # its trees read X itself
+            kernel, positions = self._narrow
         return ColumnScorer(kernel, positions.tolist(), self.reader, self._tasks)
 
 
@@ -210,9 +211,8 @@ def every_engine(proto: ModelProto) -> dict[str, Callable[[Rows], Outputs]]:
     if partition := split_at_operator(proto, signature):
         KernelEngine(partition, reader, 1)  # which checks the tables before they are read
         for name in engines_of(partition.tables):
-            engines[f"kernel {name}"] = KernelEngine(
-                replace(partition, tables=forcing(partition.tables, name)), reader, 1
-            )
+            forced = replace(partition, tables=forcing(partition.tables, name))
+            engines[f"kernel {name}"] = KernelEngine(forced, reader, 1)
     return engines
 
 
