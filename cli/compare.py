@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from treelr_export.data.source import TableSource
+from treelr_export.data.table_source import TableSource
 from treelr_export.errors import TreeLRError
 
 from .options import Header

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from treelr_export.data.source import TableSource
+from treelr_export.data.table_source import TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
 from .options import Expect, Header, Ignore, Layout, Missing, Models, Rounds, SampleRows, Threshold, Trust

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treelr_export.data.source import STANDARD_INPUT, TableSource
+from treelr_export.data.table_source import STANDARD_INPUT, TableSource
 from treelr_export.errors import TreeLRError
 
 from .render import Json, progress, show

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treelr_export.data.source import TableSource
+from treelr_export.data.table_source import TableSource
 
 from .options import Header
 from .render import Flag, Json, progress, show

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from treelr_export.data.source import STANDARD_INPUT, TableSource
+from treelr_export.data.table_source import STANDARD_INPUT, TableSource
 from treelr_export.errors import ParityError, TreeLRError
 
 from .options import Expect, Header, Ignore, Layout, Missing, Rounds, Threshold, Trust

@@ -13,8 +13,8 @@ import pyarrow as pa
 from treelr_export._format import counted, listing
 from treelr_export.data import libsvm
 from treelr_export.data.model_rows import first_row_of, reads_entries_by_position, stream_batches, stream_matrices
-from treelr_export.data.source import TableLike, TableSource
 from treelr_export.data.stored import RowBlock
+from treelr_export.data.table_source import TableLike, TableSource
 from treelr_export.data.tables import FractionCallback, ReadAs, TableFile, open_table, reading
 from treelr_export.data.writer import escape_notice, writing_table
 from treelr_export.errors import TreeLRError, names_arguments

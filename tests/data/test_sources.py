@@ -15,7 +15,7 @@ from sklearn.datasets import dump_svmlight_file
 
 from treelr_export import TreeLRError
 from treelr_export.data import delimited, stored
-from treelr_export.data.source import TableSource
+from treelr_export.data.table_source import TableSource
 from treelr_export.data.tables import open_table
 
 FRAME = pd.DataFrame(

@@ -5,9 +5,9 @@ in_place      a table's columns in the forms that the kernel reads without a cop
 records       rows that each carry their names, such as dicts and named tuples
 values        a column of values in memory to numbers or categories
 column_names  matching a model's column names to a table's
-source        the files that make up one table: paths, globs, folders and standard input
+table_source  the files that make up one table: paths, globs, folders and standard input
 tables        `open_table`, the one reader of table files; it streams typed columns
-parts         each file's format, and the columns of several files lined up by name
+table_parts   each file's format, and the columns of several files lined up by name
 stored        what the formats have in common: decompressing, decoding, and blocks of rows
 dialect       the separator, title and header of a CSV or TSV file
 delimited     CSV and TSV: bytes to columns of text

@@ -17,8 +17,8 @@ import pyarrow.csv
 from treelr_export.data.cells import Cells, any_true, is_number, matches, trimmed
 from treelr_export.data.column_names import numbered
 from treelr_export.data.dialect import Dialect
-from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import Request, RowBlock, opened
+from treelr_export.data.table_source import SourceFile
 from treelr_export.data.writer import unescape_formulas
 from treelr_export.errors import TreeLRError
 

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import MAX_COLUMNS, Request, RowBlock, line_blocks
+from treelr_export.data.table_source import SourceFile
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Ints
 

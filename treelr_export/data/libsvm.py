@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from treelr_export.data.cells import as_typed
-from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import MAX_COLUMNS, Request, RowBlock, line_blocks
+from treelr_export.data.table_source import SourceFile
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
 from treelr_export.model.columns import MAX_MODEL_COLUMNS

@@ -4,8 +4,8 @@ import re
 import zipfile
 from pathlib import Path
 
-from treelr_export.data.source import SourceFile
 from treelr_export.data.stored import opened, reading
+from treelr_export.data.table_source import SourceFile
 
 _ENDINGS = frozenset(
     [".pkl", ".pickle", ".joblib", ".sav", ".skops", ".txt", ".json", ".ubj", ".cbm", ".model", ".gz", ".bz2", ".xz"]

@@ -10,8 +10,8 @@ import pyarrow as pa
 from treelr_export.data import libsvm
 from treelr_export.data.column_names import model_columns, numbered, whole_names
 from treelr_export.data.frames import to_rows
-from treelr_export.data.source import TableLike
 from treelr_export.data.stored import RowBlock
+from treelr_export.data.table_source import TableLike
 from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.columns import Column, Rows

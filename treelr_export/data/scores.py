@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from treelr_export.data.column_names import numbered
-from treelr_export.data.source import TableSource
+from treelr_export.data.table_source import TableSource
 from treelr_export.data.tables import TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array

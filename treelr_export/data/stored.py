@@ -12,7 +12,7 @@ from typing import IO, ClassVar, Protocol
 import numpy as np
 import pyarrow as pa
 
-from treelr_export.data.source import SourceFile
+from treelr_export.data.table_source import SourceFile
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints
 

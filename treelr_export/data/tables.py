@@ -17,10 +17,10 @@ from treelr_export.data.column_names import find_columns, split_lists
 from treelr_export.data.delimited import DelimitedFile, EmptyRows
 from treelr_export.data.dialect import Dialect
 from treelr_export.data.libsvm import LibsvmFile, index_of
-from treelr_export.data.parts import Part, open_parts, table_columns
-from treelr_export.data.source import TableLike, TableSource
 from treelr_export.data.stored import Request, RowBlock
 from treelr_export.data.stored import reading as reading
+from treelr_export.data.table_parts import Part, open_parts, table_columns
+from treelr_export.data.table_source import TableLike, TableSource
 from treelr_export.data.times import TimeTypeInference
 from treelr_export.errors import TreeLRError
 

@@ -8,9 +8,9 @@ from onnx import ModelProto
 from treelr_export._format import listing
 from treelr_export.errors import ParityError, names_arguments
 from treelr_export.export.earlier_files import is_earlier, read_for_file
+from treelr_export.export.parity.check_plan import Plan
 from treelr_export.export.parity.checker import check_parity
 from treelr_export.export.parity.labels import LabelCheck
-from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
 from treelr_export.export.pipeline import GraphOptions, export_model, no_progress, wanted_outputs
 from treelr_export.export.repeated_call import repeats_call

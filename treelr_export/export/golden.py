@@ -17,10 +17,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from treelr_export._format import listing
+from treelr_export.export.parity.check_plan import Plan
 from treelr_export.export.parity.checker import MAX_VALUES_SHOWN, RoundingError
 from treelr_export.export.parity.edge_rows import EdgeRows, block_rows
 from treelr_export.export.parity.grid import ORDINARY, terms_by_column
-from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.targets import THRESHOLD_SIDE, pack
 from treelr_export.export.parity.wide_rows import EngineCall
 from treelr_export.graph.metadata import GOLDEN_VERSION, N_ORDINARY_ROWS, read_golden

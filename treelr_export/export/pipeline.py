@@ -17,9 +17,9 @@ from treelr_export.errors import TreeLRError
 from treelr_export.export.golden import make_golden
 from treelr_export.export.parity.as_given import check_as_given
 from treelr_export.export.parity.bounds import ABSOLUTE, has_steep_curve
+from treelr_export.export.parity.check_plan import Plan
 from treelr_export.export.parity.checker import RoundingError, check_parity
 from treelr_export.export.parity.labels import LabelCheck
-from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
 from treelr_export.graph.build import build_model
 from treelr_export.graph.metadata import GOLDEN_KEY, Signature

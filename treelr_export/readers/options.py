@@ -14,7 +14,7 @@ from treelr_export.data.frames import is_sparse, to_rows
 from treelr_export.data.model_rows import read_rows
 from treelr_export.data.parquet import ParquetFile
 from treelr_export.data.scores import read_scores
-from treelr_export.data.source import TableSource
+from treelr_export.data.table_source import TableSource
 from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Dtype

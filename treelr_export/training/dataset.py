@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator
 
 from treelr_export._format import listing
 from treelr_export.data.column_names import find_columns, listed, name_of, numbered, split_lists
-from treelr_export.data.source import TableLike
+from treelr_export.data.table_source import TableLike
 from treelr_export.data.tables import open_table
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints

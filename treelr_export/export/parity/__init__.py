@@ -1,7 +1,7 @@
 """The parity check: proof that a graph gives the same leaves and scores as the original model.
 
 checker     runs rows through the original model and every engine, and compares them (start here)
-plan        the rows to generate for one model, and how a file's engines are given them
+check_plan  the rows to generate for one model, and how a file's engines are given them
 bounds      the tolerances
 report      `Parity` and `Coverage`, the result
 edge_rows   generates the rows, with the help of:

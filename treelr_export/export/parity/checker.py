@@ -9,9 +9,9 @@ import numpy as np
 from treelr_export._format import listing
 from treelr_export.errors import ParityError, TreeLRError
 from treelr_export.export.parity.bounds import ABSOLUTE, RELATIVE, distance, margin_bounds
+from treelr_export.export.parity.check_plan import Plan
 from treelr_export.export.parity.edge_rows import block_rows
 from treelr_export.export.parity.labels import LabelCheck
-from treelr_export.export.parity.plan import Plan
 from treelr_export.export.parity.report import Parity
 from treelr_export.export.parity.wide_rows import EngineCall
 from treelr_export.model import evaluate

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treelr_export.data.source import TableLike
+from treelr_export.data.table_source import TableLike
 from treelr_export.data.tables import ReadAs, TableFile, open_table, reading
 from treelr_export.errors import TreeLRError
 from treelr_export.model.arrays import Array, Ints

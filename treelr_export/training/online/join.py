@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from treelr_export.data.column_names import loosely
-from treelr_export.data.source import TableLike
+from treelr_export.data.table_source import TableLike
 from treelr_export.data.writer import escape_notice, writing_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.training.online.carried import CarriedColumns, reordered

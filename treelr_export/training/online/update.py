@@ -17,7 +17,7 @@ from treelr_export.data.column_names import listed, name_of, search
 from treelr_export.data.frames import to_frame
 from treelr_export.data.model_files import default_output
 from treelr_export.data.overwrite import Kind, check_output
-from treelr_export.data.source import TableLike
+from treelr_export.data.table_source import TableLike
 from treelr_export.data.tables import TableFile, open_table
 from treelr_export.errors import TreeLRError, names_arguments
 from treelr_export.export.default_names import check_updated_graph

@@ -10,8 +10,8 @@ from treelr_export.data import delimited, json_lines, libsvm, parquet
 from treelr_export.data.column_names import listed, search
 from treelr_export.data.delimited import DelimitedFile, EmptyRows
 from treelr_export.data.dialect import sniff
-from treelr_export.data.source import SourceFile, TableSource
 from treelr_export.data.stored import Request, RowBlock, StoredFile, read_head, reading
+from treelr_export.data.table_source import SourceFile, TableSource
 from treelr_export.errors import TreeLRError
 
 
