@@ -70,6 +70,7 @@ class Export:
     notes: tuple[str, ...] = ()
     latency: Benchmark | None = None
     path: Path | None = None
+    int_ids: bool = False  # whether they were asked for
 
     @property
     def error(self) -> float:
@@ -98,6 +99,8 @@ class Export:
         if len(signature.names) - self.n_used_columns >= max(_MIN_UNUSED_COLUMNS, self.n_used_columns):
             used = f"{self.n_used_columns:,} of the {len(signature.names):,} columns are used"
             fields.append(("Tip", [f"{used}; --compact makes a file that takes only those"]))
+        if self.int_ids and not signature.ints:
+            fields.append(("Tip", ["--int-ids changed nothing, as no text column has only integers for categories"]))
         fields.append(("Missing", [self.source.missing]))
         fields.append(("Settled", [str(fact) for fact in self.source.findings]))
         fields.append(("Not used", [listing(self.source.unused, 50)] if self.source.unused else []))
@@ -147,7 +150,9 @@ def export_model(
     graph = replace(graph, dtype=_input_dtype(source.scorer, graph.dtype or options.dtype or source.input_dtype))
     scorer = source.scorer if "leaves" in graph.outputs or source.scorer.float32_sums else prune(source.scorer)
     export = _precise_enough(source, scorer, rows, graph, progress)
-    return replace(export, notes=(*source.notes, *check_as_given(source, export.proto, options, rows)))
+    return replace(
+        export, int_ids=graph.int_ids, notes=(*source.notes, *check_as_given(source, export.proto, options, rows))
+    )
 
 
 def _precise_enough(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from treelr_export._format import counted, duration, table
@@ -354,7 +355,15 @@ def _predictor(proto: onnx.ModelProto, threads: int) -> _TimedCall:
     engine = "the kernel" if predictor.engine == "kernel" else "onnxruntime"
     call = predictor.predict if signature.classes is None else predictor.predict_proba
     timed = f"Predictor.{call.__name__} on {engine}"
-    return _TimedCall(PREDICTOR, timed, lambda rows: rows if signature.text else rows.numbers, call)
+    if not signature.text:
+        return _TimedCall(PREDICTOR, timed, lambda rows: rows.numbers, call)
+
+    def table(rows: Rows) -> object:
+        columns = [*map(np.ascontiguousarray, rows.numbers.T), *rows.text.T]
+        batch = pa.record_batch(columns, [*signature.numeric, *signature.text])
+        return batch.to_pylist()[0] if len(rows) == 1 and signature.named else batch
+
+    return _TimedCall(PREDICTOR, f"{timed}, given an Arrow table, or a dict for one row", table, call)
 
 
 def _python(model: object, options: ReadOptions, signature: Signature, trial: Rows) -> _TimedCall:

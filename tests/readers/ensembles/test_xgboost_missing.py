@@ -54,6 +54,20 @@ def test_a_model_of_ordinary_size_fitted_on_an_array_is_not_asked_about(kinds):
     assert not is_asked(xgb(n_estimators=50, max_depth=4).fit(X, y))
 
 
+def test_three_trees_on_an_array_of_normal_values_are_not_asked_about():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(600, 3))
+    assert not is_asked(xgb(n_estimators=3, max_depth=4).fit(X, X[:, 0] + random.normal(size=600) > 0))
+
+
+@pytest.mark.parametrize("method, kinds", [("exact", ["rate"]), ("hist", ["scaled flag", "sign", "sign"])])
+def test_absent_entries_that_always_go_right_are_asked_about(method, kinds):
+    for seed in range(25):
+        X, y = table(kinds, np.random.default_rng(seed))
+        model = xgb(tree_method=method, n_estimators=20, max_depth=3).fit(csr_matrix(X), y)
+        assert is_asked(model) or np.allclose(model.predict_proba(csr_matrix(X)), model.predict_proba(X)), seed
+
+
 def test_sparse_rows_with_nothing_absent_give_the_dense_model_and_each_container_scores_as_in_xgboost():
     X, y = table(["fraction"] * 3, np.random.default_rng(0))
     model, dense = (xgb(n_estimators=50).fit(rows, y) for rows in (csr_matrix(X), X))

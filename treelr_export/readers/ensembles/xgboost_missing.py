@@ -25,6 +25,7 @@ _FRAME_TYPES = {"int", "float", "i", "c"}  # what XGBoost records for the column
 _MIN_SPLITS, _MIN_SPLITS_PARTING_ZERO = 12, 4
 _MIN_ON_ZEROS = 4  # splits on flags and counts, whose thresholds show that zeros were stored
 _FEW_VALUES = 4
+_MIN_EACH_SIDE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,16 @@ class _Splits:
         is_enough = between.sum() >= _MIN_SPLITS and parting_zero.sum() >= _MIN_SPLITS_PARTING_ZERO
         return bool(is_enough and not skips_zero)
 
+    def are_of_signed_fractions(self) -> bool:
+        """Whether several thresholds lie on each side of zero, in no steps. Such a column seldom holds a zero."""
+        fractions = self.inner[self.inner % 0.25 != 0]
+        return bool(min((fractions < 0).sum(), (fractions > 0).sum()) >= _MIN_EACH_SIDE)
+
+    def are_of_scaled_flag(self) -> bool:
+        """Whether they repeat one fraction, which may lie beyond the column's one value without showing the gap."""
+        is_repeated = len(self.threshold) >= _MIN_ON_ZEROS and len(np.unique(self.threshold)) == 1
+        return bool(is_repeated and self.threshold[0] % 0.5 != 0 and not self.zero_goes_as_missing())
+
     def steps_from_zero(self) -> bool:
         """Whether the thresholds are those of a flag or a count that holds zeros."""
         offset = 0.5 if self.missing_left[0] else 0.0  # midpoints, with the exact method
@@ -112,7 +123,8 @@ def missing_finding(model: Any, saved: Dump, *, stated: float | None, sparse: bo
     if not columns:
         return Fact("missing", "no split reads a number", "irrelevant")
     has_zeros = _zeros_were_values(columns, saved)
-    if _saw_nothing_missing(columns, known_dense=on_frame or has_zeros or sparse is False):
+    learned_direction = _records_exact(saved) and not all(splits.missing_left.all() for splits in columns)
+    if not learned_direction and _saw_nothing_missing(columns, known_dense=on_frame or has_zeros or sparse is False):
         return Fact("missing", "NaN, as the trees met no missing or absent value in training", "recorded")
     if keeps_missing and has_zeros:
         return Fact("missing", "NaN, as thresholds show that zeros were values", "recorded")
@@ -138,9 +150,12 @@ def missing_finding(model: Any, saved: Dump, *, stated: float | None, sparse: bo
 
 def splits_on_values(saved: Dump) -> bool:
     """Whether the thresholds are training values, as with hist and approx. The exact method takes midpoints."""
+    return not _records_exact(saved) and not all(splits.missing_left.all() for splits in _by_column(saved))
+
+
+def _records_exact(saved: Dump) -> bool:
     config = saved.booster.save_config()
-    is_exact = "grow_colmaker" in config or '"tree_method":"exact"' in config
-    return not is_exact and not all(splits.missing_left.all() for splits in _by_column(saved))
+    return "grow_colmaker" in config or '"tree_method":"exact"' in config
 
 
 def _saw_nothing_missing(columns: list[_Splits], *, known_dense: bool) -> bool:
@@ -152,10 +167,13 @@ def _saw_nothing_missing(columns: list[_Splits], *, known_dense: bool) -> bool:
     from_zero = [splits.threshold for splits in columns if splits.steps_from_zero()]
     # One threshold alone may be that of a flag coded as -1 and 1.
     holds_zeros = sum(len(np.unique(run)) for run in from_zero) > 1 and sum(map(len, from_zero)) >= _MIN_ON_ZEROS
-    if known_dense or holds_zeros:
+    if known_dense or (holds_zeros and not any(splits.are_of_scaled_flag() for splits in columns)):
         return True
     # Any one column might be the only one with absent entries, so the others' splits say nothing about it.
-    return all(splits.zero_goes_as_missing() or splits.rule_out_chance() for splits in columns)
+    undecided = [splits for splits in columns if not splits.zero_goes_as_missing() and not splits.rule_out_chance()]
+    # Unless all are signed fractions, as in standardized or simulated data, and most have shown that nothing is absent.
+    is_mostly_shown = 2 * sum(splits.rule_out_chance() for splits in columns) > len(columns)
+    return not undecided or (is_mostly_shown and all(splits.are_of_signed_fractions() for splits in columns))
 
 
 def _zeros_were_values(columns: list[_Splits], saved: Dump) -> bool:
