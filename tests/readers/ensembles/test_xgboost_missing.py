@@ -7,6 +7,7 @@ from scipy.sparse import csr_matrix
 from tests.readers.checking import xgb
 from treelr_export import Predictor, to_onnx
 from treelr_export.readers.ensembles import read_ensemble
+from treelr_export.readers.ensembles.xgboost_missing import _saw_nothing_missing, _Splits
 from treelr_export.readers.facts import Question
 
 N_ROWS = 300
@@ -54,10 +55,12 @@ def test_a_model_of_ordinary_size_fitted_on_an_array_is_not_asked_about(kinds):
     assert not is_asked(xgb(n_estimators=50, max_depth=4).fit(X, y))
 
 
-def test_three_trees_on_an_array_of_normal_values_are_not_asked_about():
-    random = np.random.default_rng(0)
-    X = random.normal(size=(600, 3))
-    assert not is_asked(xgb(n_estimators=3, max_depth=4).fit(X, X[:, 0] + random.normal(size=600) > 0))
+@pytest.mark.parametrize("last, is_dense", [([-1.3, -1.2, -0.6, 0.2, 1.6, 1.7], True), ([0.2, 0.4, 0.7, 1.6], False)])
+def test_a_seldom_used_column_of_signed_fractions_is_settled_by_the_others(last, is_dense):
+    """The thresholds are written out, as a small model's differ from one release of XGBoost to the next."""
+    often_used = np.linspace(-1.9, 1.9, 16)
+    columns = [_Splits(np.float32(values), np.zeros(len(values), bool)) for values in (often_used, often_used, last)]
+    assert _saw_nothing_missing(columns, known_dense=False) == is_dense
 
 
 @pytest.mark.parametrize("method, kinds", [("exact", ["rate"]), ("hist", ["scaled flag", "sign", "sign"])])
