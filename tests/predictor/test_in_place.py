@@ -162,6 +162,14 @@ def test_a_dict_of_columns_is_never_taken_for_one_row():
         Predictor(click_model()[0]).predict({"unread": ["a", "b"]})
 
 
+def test_a_polars_frame_too_old_for_arrows_interface_is_refused(monkeypatch):
+    proto, frame, _ = click_model()
+    X = pl.from_pandas(frame)
+    monkeypatch.delattr(pl.DataFrame, "__arrow_c_stream__")
+    with pytest.raises(TreeLRError, match=r"polars before 1\.3"):
+        Predictor(proto).predict_proba(X)
+
+
 def test_a_call_keeps_nothing_of_the_callers():
     proto, frame, _ = click_model()
     predictor, row = Predictor(proto), frame.to_dict("records")[0]

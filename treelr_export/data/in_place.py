@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from treelr_export.data.frames import is_arrow_table
 from treelr_export.errors import TreeLRError
 
 _AS_ARROW = {"ArrowStringArray", "ArrowExtensionArray", "StringArray", "IntegerArray", "FloatingArray"}  # of pandas
@@ -44,7 +45,8 @@ def arrow_columns(X: Any) -> tuple[str, ...] | None:
     """The names in a table of pyarrow or polars, whose `arrow_batches` can be read more than once."""
     if (pa := sys.modules.get("pyarrow")) and isinstance(X, pa.Table | pa.RecordBatch):
         return tuple(X.schema.names)
-    return tuple(X.columns) if (pl := sys.modules.get("polars")) and isinstance(X, pl.DataFrame) else None
+    is_polars = (pl := sys.modules.get("polars")) and isinstance(X, pl.DataFrame)
+    return tuple(X.columns) if is_polars and is_arrow_table(X) else None
 
 
 class _Stream(ctypes.Structure):
