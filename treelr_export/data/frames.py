@@ -118,6 +118,15 @@ def is_sparse(X: object) -> bool:
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(X))
 
 
+def canonical_csr(X: Any) -> Any:
+    """A sparse matrix as CSR, with repeated entries added up. It is copied only if it must be."""
+    stored = X.tocsr()
+    if not stored.has_canonical_format:
+        stored = stored.copy()
+        stored.sum_duplicates()
+    return stored
+
+
 @lru_cache(maxsize=64)
 def column_indices(names: tuple[str, ...], available: tuple[str, ...], named: bool) -> list[int]:
     return model_columns(names, available, named=named)
@@ -275,8 +284,7 @@ def _array(X: Any, absent: float, keep_objects: bool) -> Array:
     if is_sparse(X):
         if absent == 0:
             return np.asarray(X.toarray())
-        stored = X.tocoo(copy=True)
-        stored.sum_duplicates()
+        stored = canonical_csr(X).tocoo()
         dense = np.full(X.shape, absent, np.float32 if X.dtype == np.float32 else np.float64)
         dense[stored.row, stored.col] = stored.data
         return dense

@@ -97,8 +97,11 @@ class KnownCategories:
         return [text for text in _PANDAS_MISSING if text in self._categories]
 
     def spellings(self) -> list[str]:
-        """Any ASCII or Chinese text that `of_text` does not take for a new category is one of these, but for letter
-        case, and whitespace, punctuation or zeros at either end. In a column of numbers, that holds for digits."""
+        """The texts that the kernel compares an unseen value with, to tell whether `of_text` might still match it.
+
+        These are the categories, the markers of a missing value, and the normalized forms of both numbers and
+        categories that are not ASCII. `kernel.rows.spellings` says which differences the comparison ignores.
+        """
         not_ascii = [_trimmed(category) for category in self._categories if not category.isascii()]
         numbers = filterfalse(str.isdigit, self._categories) if self.all_numbers else ()
         others = [*not_ascii, *map(_folded, not_ascii), *filter(None, map(_number, map(str.strip, numbers)))]

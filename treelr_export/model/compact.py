@@ -1,6 +1,6 @@
 """Leave out the input columns that no score depends on."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -45,14 +45,20 @@ def on_columns(scorer: Scorer, kept: Ints) -> Scorer:
     if len(kept) == len(scorer.columns):
         return scorer
     position = {column: index for index, column in enumerate(kept.tolist())}
-    forest, used = scorer.forest, _split_features(scorer.forest)
-    features = tuple(replace(forest.features[i], column=position[forest.features[i].column]) for i in used)
+    forest = with_columns_at(scorer.forest, position)
     return replace(
         scorer,
         columns=tuple(scorer.columns[column] for column in position),
-        forest=replace(forest, features=features or (Feature(0),), feature=np.searchsorted(used, forest.feature)),
+        forest=replace(forest, features=forest.features or (Feature(0),)),
         terms=tuple(replace(term, column=position[term.column]) for term in scorer.terms if term.column in position),
     )
+
+
+def with_columns_at(forest: Forest, position: Mapping[int, int]) -> Forest:
+    """The forest with only the features that it splits on, each reading its column's new position."""
+    used = _split_features(forest)
+    features = tuple(replace(forest.features[i], column=position[forest.features[i].column]) for i in used)
+    return replace(forest, features=features, feature=np.searchsorted(used, forest.feature))
 
 
 def _split_features(forest: Forest) -> list[int]:

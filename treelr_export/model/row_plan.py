@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from treelr_export.model.arrays import Floats, Ints
 from treelr_export.model.columns import UNSEEN, Column
+from treelr_export.model.compact import split_columns, with_columns_at
 from treelr_export.model.evaluate import term_margins
 from treelr_export.model.forest import Forest
 from treelr_export.model.scorer import CategoryTerm, NumberTerm, Scorer, Term
@@ -87,9 +88,7 @@ def category_codes(n_categories: int) -> Floats:
 def plan_rows(scorer: Scorer, inputs: Sequence[InputName]) -> RowPlan:
     """`inputs` has the input of each column. The trees' matrix is X where that is all that the model reads, and
     otherwise holds the columns that they split on."""
-    forest = scorer.forest
-    used = np.unique(forest.feature[~forest.is_leaf]).tolist()
-    split_on = {forest.features[index].column for index in used}
+    split_on = set(split_columns(scorer.forest).tolist())
     terms: dict[int, list[Term]] = defaultdict(list)
     for term in scorer.terms:
         terms[term.column].append(term)
@@ -108,9 +107,8 @@ def plan_rows(scorer: Scorer, inputs: Sequence[InputName]) -> RowPlan:
         _read_column(scorer.columns[index], inputs[index], position[index], tree_column.get(index), terms[index])
         for index in read
     )
-    features = tuple(replace(forest.features[i], column=tree_column[forest.features[i].column]) for i in used)
-    renumbered = replace(forest, features=features, feature=np.searchsorted(used, forest.feature))
-    return RowPlan(widths, columns, renumbered, n_tree_columns, scorer.bias.astype(np.float64))
+    forest = with_columns_at(scorer.forest, tree_column)
+    return RowPlan(widths, columns, forest, n_tree_columns, scorer.bias.astype(np.float64))
 
 
 def _read_column(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from treelr_export.data.frames import is_sparse
+from treelr_export.data.frames import canonical_csr, is_sparse
 from treelr_export.data.values import NUMERIC_KINDS
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.metadata import Signature
@@ -23,7 +23,7 @@ from treelr_export.model.arrays import Array, Ints
 from treelr_export.model.columns import Rows
 from treelr_export.predictor.column_scorer import ColumnScorer, may_have_columns
 from treelr_export.predictor.fork import PerProcess
-from treelr_export.predictor.row_reader import RowReader, canonical_csr
+from treelr_export.predictor.row_reader import RowReader
 from treelr_export.predictor.sparse_rows import SparseScorer
 from treelr_export.predictor.tasks import TASK_ROWS, Tasks
 
@@ -151,7 +151,8 @@ class KernelEngine:
         if is_sparse(X):
             fits = X.shape[1:] in ((len(signature.names),), (signature.n_model_columns,))
             if fits and not signature.text and X.dtype.kind in NUMERIC_KINDS:
-                return self._sparse_sums(canonical_csr(X), self.reader.absent_value_in(X))
+                X = canonical_csr(X)
+                return self._sparse_sums(X, self.reader.absent_value_in(X))
         elif may_have_columns(X) or (signature.text and isinstance(X, np.ndarray)):
             X = self.reader.kept_columns(X, first_row)
             sums = self._columns.try_row(X) if signature.named and not signature.text else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treelr_export.data.column_names import whole_names
-from treelr_export.data.frames import column_indices, is_sparse, table_of, to_rows
+from treelr_export.data.frames import canonical_csr, column_indices, is_sparse, table_of, to_rows
 from treelr_export.data.records import has_records, keys_of, read_records
 from treelr_export.errors import TreeLRError
 from treelr_export.graph.metadata import Signature, columns_of
@@ -74,12 +74,3 @@ class RowReader:
                 "X.eliminate_zeros() first. Otherwise export the model again with missing=nan (--missing nan)."
             )
         return self.absent_value()
-
-
-def canonical_csr(X: Any) -> Any:
-    """With repeated entries added up."""
-    stored = X.tocsr()
-    if not stored.has_canonical_format:
-        stored = stored.copy()
-        stored.sum_duplicates()
-    return stored

@@ -36,9 +36,14 @@ class _Splits:
     missing_left: Bools
 
     @cached_property
+    def outward(self) -> Array:
+        """The thresholds, signed so that missing values always go to the higher side."""
+        return np.where(self.missing_left, -self.threshold, self.threshold)
+
+    @cached_property
     def beyond_values(self) -> Bools:
         """The thresholds that show the gap, past a greatest or least value that is an integer or another threshold."""
-        outward = np.where(self.missing_left, -self.threshold, self.threshold)
+        outward = self.outward
         twice = 2 * np.union1d(np.round(outward / 2), outward)
         twice = twice[twice > 0]
         shows_gap = np.isin(outward, [twice + gap for gap in _GAPS]) & ~np.isin(outward, twice)
@@ -67,7 +72,7 @@ class _Splits:
 
     def between_values(self) -> Bools:
         """The splits that cannot just tell present from absent, even by a threshold too large to show the gap."""
-        outward = np.where(self.missing_left, -self.threshold, self.threshold)
+        outward = self.outward
         *lower, top = np.unique(outward)
         would_show_gap = top % 0.5 == 0 and 0 < top < 2 * len(_SMALL)
         may_be_beyond = top >= 0 and not would_show_gap and (not lower or top >= lower[-1] + abs(lower[-1]))
